@@ -1,0 +1,1 @@
+"""Decides whether an op runs on its kernel or on PyTorch."""

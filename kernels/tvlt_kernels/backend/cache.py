@@ -1,0 +1,48 @@
+"""Trial outcomes on disk, one small file each, valid for one card, tool chain and version of this library."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import torch
+import triton
+
+from .trial import Choice
+
+logger = logging.getLogger("tvlt_kernels")
+
+
+@functools.cache
+def _code_digest() -> str:
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".so"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+
+
+def cache_folder(card: str) -> Path:
+    """Beside torch's own downloads, so TORCH_HOME and XDG_CACHE_HOME move it."""
+    name = f"{card}-torch{torch.__version__}-triton{triton.__version__}-{_code_digest()}"
+    return Path(torch.hub.get_dir()).parent / "tvlt_kernels" / re.sub(r"[^\w.+-]", "_", name)
+
+
+def remembered(path: Path, decide: Callable[[], Choice], refresh: bool = False) -> Choice:
+    """The choice stored at `path`, else a new one. The lock makes all processes of a job agree on it."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # a read-only cache can still be read
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+        if not refresh:
+            with contextlib.suppress(OSError, ValueError, TypeError):  # absent or damaged: decide again
+                return Choice(**json.loads(path.read_text()))
+        choice = decide()
+        try:
+            path.write_text(json.dumps(dataclasses.asdict(choice), indent=2))
+        except OSError as error:
+            logger.warning("The kernel trial will run again next time, as it could not be saved: %s", error)
+        return choice

@@ -1,0 +1,1 @@
+"""Each op's public function, argument checks, PyTorch reference and example inputs."""
