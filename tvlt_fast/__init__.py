@@ -1,0 +1,25 @@
+"""TVLT, the Textless Vision-Language Transformer, on fused kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import MediaError, TvltError, WeightsError
+    from .media.clip import Clip, load_clip, load_waveform
+    from .models.tvlt import Tvlt, TvltConfig
+
+__all__ = ["Clip", "MediaError", "TvltError", "Tvlt", "TvltConfig", "WeightsError", "load_clip", "load_waveform"]
+
+# Imported on first use: the model then needs no media library, and reading a clip no model.
+_MODULES = {
+    "errors": ("MediaError", "TvltError", "WeightsError"),
+    "media.clip": ("Clip", "load_clip", "load_waveform"),
+    "models.tvlt": ("Tvlt", "TvltConfig"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from tvlt_kernels.backend.measure import Accuracy, draw_output_gradients
+from tvlt_kernels.backend.measure import Accuracy
 from tvlt_kernels.backend.tiles import default_tiles
 from tvlt_kernels.backend.trial import architecture, with_tiles
 
@@ -39,10 +39,10 @@ def strided(tensor):
 
 def assert_kernel_is_accurate(op, variant, arguments, *, scatter=False, tiles=None):
     """Outputs and gradients, against float64, within twice PyTorch's own error."""
-    d_outputs = draw_output_gradients(op.reference, arguments)
-    if scatter:
-        arguments, d_outputs = tuple(map(strided, arguments)), list(map(strided, d_outputs))
-    accuracy = Accuracy(op, arguments, d_outputs)
+    accuracy = Accuracy(op, arguments)
+    if scatter:  # the same values, held to the same bar
+        accuracy.arguments = tuple(map(strided, accuracy.arguments))
+        accuracy.d_outputs = list(map(strided, accuracy.d_outputs))
     errors = accuracy.errors(with_tiles(op, tiles or default_tiles(op.name, variant, architecture(DEVICE))))
     assert all(error <= allowed for error, allowed in zip(errors, accuracy.allowed, strict=True)), (
         f"errors {errors}, allowed {accuracy.allowed}"

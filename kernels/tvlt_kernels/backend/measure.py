@@ -40,9 +40,9 @@ def _in_float64(argument: Any) -> Any:
 class Accuracy:
     """The bar for every route: against float64, at most twice the error of PyTorch in the same dtype."""
 
-    def __init__(self, op: Op, arguments: tuple, d_outputs: list[Tensor] | None = None) -> None:
+    def __init__(self, op: Op, arguments: tuple) -> None:
         self.arguments = arguments
-        self.d_outputs = d_outputs or draw_output_gradients(op.reference, arguments)
+        self.d_outputs = draw_output_gradients(op.reference, arguments)
         exact = forward_and_backward(op.reference, tuple(map(_in_float64, arguments)), self.d_outputs)
         self.exact = [each.detach() for each in exact]
         self.allowed = [max(2 * error, op.negligible_error) for error in self.errors(op.reference)]

@@ -50,7 +50,7 @@ def _add_layer_norm(variant: Variant, _hopper: bool) -> dict[str, list[Tile]]:
     columns = power_of_two_above(variant[0])
     warps, rows = min(max(columns // 256, 1), 16), max(256 // columns, 1)  # eight values a thread
     return {
-        "forward": _tiles("ROWS", (2 * rows, warps, 1), (rows, warps, 1), (4 * rows, warps, 1)),
+        "forward": _tiles("ROWS", (2 * rows, warps, 1), (rows, warps, 1), (rows, max(warps // 2, 1), 1)),
         "backward": _tiles("ROWS STEPS", (2 * rows, 16, warps, 1), (rows, 32, warps, 1), (rows, 64, warps, 3)),
     }
 
