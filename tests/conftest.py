@@ -29,3 +29,21 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests neither read nor change the user's own trial results and demo clips."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """A manifest of 24 training and 8 validation clips of different lengths, whose sound depends on the picture."""
+    from tvlt_fast.data.demo import write_demo  # the kernel tests run without the media libraries
+
+    folder = tmp_path_factory.mktemp("clips") / "demo"
+    write_demo(folder, 32)
+    return folder / "manifest.csv"

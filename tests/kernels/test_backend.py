@@ -71,16 +71,16 @@ def test_tuning_keeps_each_kernels_fastest_tile(monkeypatch):
 
 def test_the_cache_is_reused_refreshed_and_survives_damage(tmp_path):
     path, first, second = tmp_path / "card" / "op.json", Choice("kernel", "one"), Choice("reference", "two")
-    assert remembered(path, lambda: first) == first
-    assert remembered(path, lambda: second) == first
-    assert remembered(path, lambda: second, refresh=True) == second
+    assert remembered(path, lambda _stored: first) == first
+    assert remembered(path, lambda _stored: second) == first
+    assert remembered(path, lambda _stored: second, refresh=True) == second
     path.write_text('{"route": "ker')
-    assert remembered(path, lambda: first) == first
+    assert remembered(path, lambda _stored: first) == first
 
 
 def test_an_unwritable_cache_costs_only_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert remembered(tmp_path / "file" / "op.json", lambda: Choice("kernel", "why")).route == "kernel"
+    assert remembered(tmp_path / "file" / "op.json", lambda _stored: Choice("kernel", "why")).route == "kernel"
     assert "could not be saved" in caplog.text
 
 

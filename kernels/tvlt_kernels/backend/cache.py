@@ -31,16 +31,18 @@ def cache_folder(card: str) -> Path:
     return Path(torch.hub.get_dir()).parent / "tvlt_kernels" / re.sub(r"[^\w.+-]", "_", name)
 
 
-def remembered(path: Path, decide: Callable[[], Choice], refresh: bool = False) -> Choice:
-    """The choice stored at `path`, else a new one. The lock makes all processes of a job agree on it."""
+def remembered(path: Path, decide: Callable[[Choice | None], Choice], refresh: bool = False) -> Choice:
+    """The choice stored at `path`, else decide(what is stored). The lock makes all processes of a job agree on it."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # a read-only cache can still be read
             path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
-        if not refresh:
-            with contextlib.suppress(OSError, ValueError, TypeError):  # absent or damaged: decide again
-                return Choice(**json.loads(path.read_text()))
-        choice = decide()
+        stored = None
+        with contextlib.suppress(OSError, ValueError, TypeError):  # absent or damaged: decide again
+            stored = Choice(**json.loads(path.read_text()))
+        if stored and not refresh:
+            return stored
+        choice = decide(stored)
         try:
             path.write_text(json.dumps(dataclasses.asdict(choice), indent=2))
         except OSError as error:

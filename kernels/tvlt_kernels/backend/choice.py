@@ -63,15 +63,15 @@ def tried(
     if reason := obstacle(op, variant, device, dtype):
         return Choice("reference", reason)
 
-    def on_this_card() -> Choice:
+    def on_this_card(tiles: dict) -> Choice:
         with torch.cuda.device(device):
-            return run_trial(op, variant, device, dtype, tune=tune)
+            return run_trial(op, variant, device, dtype, tiles=tiles, tune=tune)
 
-    def in_isolation() -> Choice:
+    def in_isolation(stored: Choice | None) -> Choice:
         logger.info("Trying the kernel for %s on this card", label(op.name, variant, dtype))
         # A new thread is free of the caller's autocast, no_grad, inference mode and saved-tensor hooks.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(on_this_card).result()
+            return thread.submit(on_this_card, json.loads(stored.tiles) if stored and not tune else {}).result()
 
     path = cache_folder(torch.cuda.get_device_name(device)) / f"{label(op.name, variant, dtype)}.json"
     return remembered(path, in_isolation, refresh)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors import compute_dtype
 from .op import Draw, Op
 
 
@@ -84,3 +85,11 @@ def median_milliseconds(work: Callable[[], object], device: torch.device, repeat
 
     work()
     return statistics.median(once() for _ in range(repeats))
+
+
+def matmul_flops_per_second(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
+    """The device's measured ceiling: a large product of random matrices, in autocast's dtype if that is on."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = Draw(device, dtype).normal(size, size)
+    matrix = matrix.to(compute_dtype(matrix))
+    return 2e3 * size**3 / median_milliseconds(lambda: matrix @ matrix, device, repeats=3)

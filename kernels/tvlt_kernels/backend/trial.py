@@ -64,11 +64,12 @@ def run_trial(
     device: torch.device,
     dtype: torch.dtype,
     *,
+    tiles: dict[str, Tile] | None = None,
     tune: bool = False,
     checked_tokens: int = 2000,
     timed_tokens: int = 16_384,
 ) -> Choice:
-    """Try the default tiles or, with `tune`, each kernel's candidates in turn."""
+    """Try `tiles` or the default ones and, with `tune`, each kernel's candidates in turn."""
     draw = Draw(device, dtype)
     accuracy = Accuracy(op, op.example(draw, variant, checked_tokens))
     arguments = op.example(draw, variant, timed_tokens)
@@ -90,7 +91,7 @@ def run_trial(
     if pytorch is None or pytorch.fault:
         pytorch_route, pytorch = "reference", score(op.reference)
 
-    tiles = default_tiles(op.name, variant, architecture(device))
+    tiles = tiles or default_tiles(op.name, variant, architecture(device))
     kernel = score(with_tiles(op, tiles))
     candidates = candidate_tiles(op.name, variant, architecture(device)) if tune else {}
     for name, others in candidates.items():
