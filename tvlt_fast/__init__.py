@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .media.clip import Clip, load_clip, load_waveform
     from .models.tvlt import Tvlt, TvltConfig
 
-__all__ = ["Clip", "MediaError", "TvltError", "Tvlt", "TvltConfig", "WeightsError", "load_clip", "load_waveform"]
+__all__ = ["Clip", "MediaError", "Tvlt", "TvltConfig", "TvltError", "WeightsError", "load_clip", "load_waveform"]
 
 # Imported on first use: the model then needs no media library, and reading a clip no model.
 _MODULES = {

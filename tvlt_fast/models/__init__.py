@@ -1,0 +1,1 @@
+"""The packed transformer stack, the models built on it, and their weights."""

@@ -1,0 +1,158 @@
+"""Finding, reading and writing weights. models/formats.py translates other projects' names to ours."""
+
+import collections
+import dataclasses
+import json
+import logging
+import pickle
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from .. import files
+from ..errors import WeightsError
+from . import formats
+
+FORMAT_VERSION = 1
+CONFIG_FILE, TENSOR_FILE, CHECKPOINTS = "config.json", "model.safetensors", "checkpoints"
+FOLDER_TENSOR_FILES = (TENSOR_FILE, "pytorch_model.bin")
+
+logger = logging.getLogger("tvlt_fast")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    source: str
+    config: dict[str, Any]  # fields of the model's configuration
+    tensors: dict[str, Tensor]  # under our names where they have one
+    document: dict[str, Any]  # the whole of config.json, or nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    loaded: list[str]
+    missing: list[str]  # the model's tensors that keep their random start
+    unused: list[str]  # the source's tensors that the model has no place for
+
+    def __str__(self) -> str:
+        def brief(names: list[str]) -> str:
+            stems = dict.fromkeys(re.sub(r"\.(weight|bias|positions\.\w+|blocks\..*)$", "", name) for name in names)
+            return f" ({', '.join(stems)})" if names else ""
+
+        return (
+            f"{len(self.loaded)} tensors loaded, {len(self.missing)} newly initialised{brief(self.missing)}, "
+            f"{len(self.unused)} unused{brief(self.unused)}"
+        )
+
+
+def write(folder: str | PathLike, config: dict[str, Any], tensors: dict[str, Tensor], **extras: Any) -> None:
+    folder = Path(folder)
+    if taken := [name for name in (CONFIG_FILE, TENSOR_FILE) if (folder / name).exists()]:
+        raise WeightsError(f"{folder / taken[0]} exists already; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with files.atomically(folder / TENSOR_FILE) as partial:
+        save_tensors(tensors, partial)
+    document = {"format": "tvlt-fast", "format_version": FORMAT_VERSION, "model": "tvlt", "config": config, **extras}
+    files.write_text(folder / CONFIG_FILE, json.dumps(document, indent=2) + "\n")
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        safetensors.torch.save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
+
+
+def checkpoints_of(run: Path) -> list[Path]:
+    """Oldest first. A checkpoint gets its name only once it is whole."""
+    return sorted(run.glob(f"{CHECKPOINTS}/step-*[0-9]"), key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def read(source: str | PathLike) -> Stored:
+    path = _locate(source)
+    try:
+        has_config = path.name in FOLDER_TENSOR_FILES and (path.parent / CONFIG_FILE).exists()
+        document = json.loads((path.parent / CONFIG_FILE).read_bytes()) if has_config else {}
+        tensors = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _read_pickle(path)
+    except (
+        OSError,
+        ValueError,
+        RuntimeError,
+        TypeError,
+        EOFError,
+        pickle.PickleError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise WeightsError(f"{path} is damaged or is not a file of weights: {str(error)[:300]}") from error
+    if document.get("format") != "tvlt-fast":
+        return Stored(str(source), *formats.translate(tensors, document, str(source)), document)
+    if document["format_version"] > FORMAT_VERSION:
+        raise WeightsError(f"{source} has format version {document['format_version']}; upgrade tvlt-fast to read it")
+    return Stored(str(source), document["config"], tensors, document)
+
+
+def load_into(model: nn.Module, stored: Stored) -> LoadReport:
+    """Fails unless the whole encoder is loaded and every tensor that has a place fits it."""
+    own = model.state_dict()
+    shared = {name: stored.tensors[name] for name in own if name in stored.tensors}
+    for name, tensor in shared.items():
+        if tensor.shape != own[name].shape:
+            shapes = f"{list(tensor.shape)} there, {list(own[name].shape)} in the model"
+            raise WeightsError(f"{stored.source} does not fit the model: {name} is {shapes}")
+    missing, unused = [name for name in own if name not in shared], [name for name in stored.tensors if name not in own]
+    if absent := [name for name in missing if name.startswith(("encoder.", "cls_token", "video_embedding.weight"))]:
+        raise WeightsError(f"{stored.source} lacks {len(absent)} of the encoder's tensors, such as {absent[0]}")
+    model.load_state_dict(shared, strict=False)
+    report = LoadReport(list(shared), missing, unused)
+    logger.log(logging.WARNING if missing else logging.INFO, "%s: %s", stored.source, report)
+    return report
+
+
+def _locate(source: str | PathLike) -> Path:
+    path = Path(source).expanduser()
+    if not path.exists():
+        path = _download(str(source))
+    if not path.is_dir():
+        return path
+    for folder in (path, *checkpoints_of(path)[-1:]):
+        for name in FOLDER_TENSOR_FILES:
+            if (folder / name).exists() and (folder / CONFIG_FILE).exists():
+                return folder / name
+    raise WeightsError(f"{source} holds neither {TENSOR_FILE} with {CONFIG_FILE} nor a checkpoint")
+
+
+def _download(name: str) -> Path:
+    # A mistyped local path must not be sent to the hub, which might even have a model of that name.
+    owner, _, model = name.partition("/")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(owner).is_dir() or model.endswith(formats.SUFFIXES):
+        raise WeightsError(f"{name} does not exist")
+    import huggingface_hub  # slow to import, and rarely needed
+
+    failure = None
+    for tensor_file in FOLDER_TENSOR_FILES:
+        try:
+            huggingface_hub.hf_hub_download(name, CONFIG_FILE)
+            return Path(huggingface_hub.hf_hub_download(name, tensor_file))
+        except Exception as error:  # its HTTP library, and so its errors, differ between major versions
+            failure = failure or error
+    raise WeightsError(f"{name} is not a local path, and Hugging Face did not supply it: {failure}") from failure
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    """Trainers pickle their own objects beside the tensors. Each is read as an inert mapping, never run."""
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+    with torch.serialization.safe_globals([(collections.OrderedDict, name) for name in foreign]):
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    for wrapper in ("state_dict", "model"):
+        if isinstance(stored, dict) and isinstance(stored.get(wrapper), dict):
+            stored = stored[wrapper]
+    if not isinstance(stored, dict):
+        raise TypeError(f"it holds a {type(stored).__name__}, not named tensors")
+    return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
