@@ -1,0 +1,78 @@
+"""A clip: frames and sound from one window of a file."""
+
+import dataclasses
+import math
+from os import PathLike
+
+import torch
+from torch import Tensor
+
+from .container import Container
+from .frames import read_frames
+from .sound import read_waveform
+
+MAX_SECONDS = 3600
+MAX_FRAMES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    frames: Tensor  # uint8 [frames, 3, 224, 224]
+    waveform: Tensor | None  # float32 [samples], mono, 44.1 kHz; None if there is no sound
+    start: float  # the window that both cover, in seconds from the first displayed frame
+    end: float
+
+
+def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None, num_frames: int = 8) -> Clip:
+    """Frame i is the one on screen at start + i * (end - start) / num_frames. An image gives one frame.
+
+    `end` defaults to the end of the part that decodes, and is cut back to the end of the video. Raises
+    MediaError if the file cannot be read, or if the window reaches into a part of it that is missing.
+    """
+    if not 1 <= num_frames <= MAX_FRAMES:
+        raise ValueError(f"num_frames must be from 1 to {MAX_FRAMES}, not {num_frames}")
+    with Container(path) as file:
+        require_video(file)
+        start, end = (0.0, 0.0) if file.is_still else _short_enough(file, *available(file, start, end))
+        frames = torch.from_numpy(read_frames(file, frame_times(file, start, end, num_frames)))
+        return Clip(frames, torch.from_numpy(read_waveform(file, start, end)) if file.audio else None, start, end)
+
+
+def load_waveform(path: str | PathLike, start: float = 0.0, end: float | None = None) -> Tensor:
+    """The sound of an audio or video file, as `load_clip` gives it."""
+    with Container(path) as file:
+        require_audio(file)
+        return torch.from_numpy(read_waveform(file, *_short_enough(file, *available(file, start, end))))
+
+
+def frame_times(file: Container, start: float, end: float, count: int) -> list[float]:
+    return [0.0] if file.is_still else [start + i * (end - start) / count for i in range(count)]
+
+
+def require_video(file: Container) -> None:
+    if file.video is None:
+        raise file.error("it has no video stream")
+
+
+def require_audio(file: Container) -> None:
+    if file.audio is None:
+        raise file.error("it has no audio stream")
+
+
+def available(file: Container, start: float, end: float | None, partial: bool = False) -> tuple[float, float]:
+    """The window, cut back to the file's end. With `partial`, also to the end of what is left of a truncated file."""
+    if not 0 <= start < (math.inf if end is None else end):
+        raise ValueError(f"a window needs 0 <= start < end, not start={start} and end={end}")
+    last = file.duration
+    if start >= last or (end is not None and end > last and not partial):
+        if file.promised_duration > last:
+            raise file.error(f"it is truncated: its data ends at {last:.2f} s of {file.promised_duration:.2f} s")
+        if start >= last:
+            raise file.error(f"the window starts at {start:g} s, and the file ends at {last:.2f} s")
+    return start, last if end is None else min(end, last)
+
+
+def _short_enough(file: Container, start: float, end: float) -> tuple[float, float]:
+    if end - start > MAX_SECONDS:
+        raise file.error(f"the window is {end - start:.0f} s long; the limit is {MAX_SECONDS} s, so pass start and end")
+    return start, end
