@@ -1,0 +1,60 @@
+"""What the loader hands to a task. It needs no media library, so a benchmark can build one too."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tvlt_kernels as ops
+
+from .settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipSettings(Settings):
+    num_frames: int = setting(8, "frames a clip", low=1, high=4096)
+    window_samples: int = setting(524_287, "the longest window, in samples at 44.1 kHz", low=1, high=3600 * 44_100)
+    speech_probability: float = setting(0.15, "the share of clips whose speech spans are hidden first", high=1)
+
+    @property
+    def window_seconds(self) -> float:
+        return self.window_samples / ops.SAMPLE_RATE
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipInfo:
+    row: int  # in the manifest
+    seed: int  # of the task's own random choices for this clip
+    samples: int  # 0 if it has no sound
+    partner: int | None = None  # where `Batch.video` has frames from another source video, to serve as a negative
+    speech: tuple[tuple[float, float], ...] = ()  # spans in seconds, if the detector was run on this clip
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """A generator for each purpose, so that switching one choice off leaves the others as they were."""
+        return np.random.default_rng([self.seed, *purpose.encode()])
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    clips: list[ClipInfo]
+    video: Tensor  # uint8 [clips, frames, 3, 224, 224], then up to two partners from the neighbouring batches
+    frame_counts: list[int]  # for each row of `video`
+    waveforms: Tensor  # float32 [clips, samples], padded
+    skipped: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unreadable files, and why
+
+    def pin_memory(self) -> Self:
+        return dataclasses.replace(self, video=self.video.pin_memory(), waveforms=self.waveforms.pin_memory())
+
+    def to(self, device: torch.device) -> Self:
+        video, waveforms = (each.to(device, non_blocking=True) for each in (self.video, self.waveforms))
+        return dataclasses.replace(self, video=video, waveforms=waveforms)
+
+    @property
+    def mel_lengths(self) -> list[int]:
+        """0 for a clip with no sound, which then has no audio tokens; silence has its full length."""
+        return [ops.count_mel_frames(clip.samples) if clip.samples else 0 for clip in self.clips]
+
+    def mel(self) -> Tensor:
+        return ops.log_mel(self.waveforms, [clip.samples for clip in self.clips])[0]

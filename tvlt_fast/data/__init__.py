@@ -1,0 +1,1 @@
+"""From a SOURCE to batches: manifests, sampling, shards and the loader."""

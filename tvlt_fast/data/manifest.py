@@ -1,0 +1,157 @@
+"""The one form that every source of data takes: a table with a row for each segment.
+
+It stays in Arrow's buffers, which forked workers share, so ten million rows are in memory once.
+"""
+
+import dataclasses
+import os
+import zlib
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import DataError
+from ..media.segment import Segment
+from .tables import ROW, read_table
+
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    name: str  # for messages
+    root: Path  # what relative paths start from
+    table: pa.Table
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.of(str(path), path.parent, read_table(path, ("video", "image")))
+
+    @classmethod
+    def of(cls, name: str, root: Path, table: pa.Table) -> Self:
+        """Check a table and bring its columns to their standard types."""
+        if not len(table):
+            raise DataError(f"{name} lists no videos")
+        if ROW not in table.column_names:
+            table = table.append_column(ROW, pa.array(np.arange(1, len(table) + 1)))
+        raw = cls(name, root.absolute(), table)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        columns["video"] = raw._pictures()
+        columns.pop("image", None)
+        tidiers = {"audio": raw._paths, "start": raw._seconds, "end": raw._seconds, "split": raw._splits}
+        columns |= {column: tidy(column) for column, tidy in tidiers.items() if column in columns}
+        if "end" in columns:
+            start = pc.fill_null(columns["start"], 0.0) if "start" in columns else 0.0
+            raw.refuse_rows(pc.less_equal(columns["end"], start), "end", "is not after start")
+        return dataclasses.replace(raw, table=pa.table(columns))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def has(self, column: str) -> bool:
+        return column in self.table.column_names
+
+    def cell(self, row: int, column: str) -> Any:
+        return self.table[column][row].as_py() if self.has(column) else None
+
+    def segment(self, row: int) -> Segment:
+        video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
+        segment = Segment(str(self.root / video), audio and str(self.root / audio), start or 0.0, end)
+        if not self.has("shard_offset"):
+            return segment
+        byte_range = self.cell(row, "shard_offset"), self.cell(row, "shard_size")
+        return dataclasses.replace(segment, byte_range=byte_range, frame_period=self.cell(row, "shard_frame_period"))
+
+    @property
+    def sources(self) -> pa.ChunkedArray:
+        """The video that each row was cut from. Rows that share one are never each other's negative."""
+        return self.table["source_video" if self.has("source_video") else "video"]
+
+    def source(self, row: int) -> str:
+        return os.path.realpath(self.root / self.sources[row].as_py())
+
+    def select(self, keep: Any) -> Self:
+        return dataclasses.replace(self, table=self.table.filter(keep))
+
+    def fingerprint(self) -> str:
+        """Changes with the rows or their order, but not when the whole folder is moved."""
+        checksum = 0
+        for name in sorted(set(self.table.column_names) - {ROW}):
+            if not pa.types.is_nested(self.table[name].type):
+                for chunk in self.table[name].chunks:
+                    cells = pc.binary_join_element_wise(chunk.cast(pa.string()), "", "\n", null_handling="replace")
+                    checksum = zlib.crc32(cells.buffers()[2] or b"", checksum)
+        return f"{len(self)} rows, checksum {checksum:08x}"
+
+    def refuse_rows(self, wrong: Any, column: str, problem: str) -> None:
+        """Raise for the first row that `wrong` flags, naming it and its cell."""
+        if (row := pc.index(wrong, True).as_py()) >= 0:
+            value = self.cell(row, column)
+            cell = column if value is None else f"{column} {value!r}"
+            others = pc.sum(wrong).as_py() - 1
+            also = f" (and likewise in {others} more rows)" if others else ""
+            raise DataError(f"{self.name}, row {self.cell(row, ROW)}: {cell} {problem}{also}")
+
+    def text(self, column: str) -> pa.ChunkedArray:
+        try:
+            return self.table[column].cast(pa.string())
+        except pa.ArrowException as error:
+            raise DataError(f"{self.name}: column {column} holds {self.table[column].type}, not text") from error
+
+    def _paths(self, column: str) -> pa.ChunkedArray:
+        paths = self.text(column)
+        if pc.any(pc.match_substring(paths, "\\")).as_py():  # written on Windows
+            paths = pc.replace_substring(paths, "\\", "/")
+        if pc.any(dotted := pc.starts_with(paths, "./")).as_py():
+            paths = pc.if_else(dotted, pc.utf8_slice_codeunits(paths, 2), paths)
+        return paths
+
+    def _pictures(self) -> pa.ChunkedArray:
+        names = [name for name in ("video", "image") if self.has(name)]
+        columns = [self._paths(name) for name in names]
+        if len(columns) == 2:
+            self.refuse_rows(pc.and_(*map(pc.is_valid, columns)), "image", "stands beside a video; give one of them")
+        pictures = pc.coalesce(*columns)
+        self.refuse_rows(pc.is_null(pictures), names[0], "is empty")
+        return pictures
+
+    def _splits(self, column: str) -> pa.ChunkedArray:
+        places = pc.index_in(pc.utf8_lower(self.text(column)), pa.array(list(SPLITS)))
+        self.refuse_rows(pc.is_null(places), column, "must be train, val or test")
+        return pc.take(pa.array(list(SPLITS.values())), places)
+
+    def _seconds(self, column: str) -> pa.ChunkedArray:
+        try:
+            is_number = not pa.types.is_temporal(self.table[column].type)
+            seconds = self.table[column].cast(pa.float64()) if is_number else self._parse_times(column)
+        except pa.ArrowException:
+            seconds = self._parse_times(column)
+        seconds = pc.if_else(pc.is_nan(seconds), None, seconds)  # how pandas writes an empty cell
+        self.refuse_rows(pc.or_(pc.less(seconds, 0), pc.is_inf(seconds)), column, "must be 0 or more seconds")
+        return seconds
+
+    def _parse_times(self, column: str) -> pa.ChunkedArray:
+        """Seconds with a decimal comma, and [hours:]minutes:seconds."""
+        if pa.types.is_duration(self.table[column].type):
+            return pc.divide(
+                self.table[column].cast(pa.duration("ns")).cast(pa.int64()).cast(pa.float64(), safe=False), 1e9
+            )
+        cells = self.text(column)
+        parts = pc.extract_regex(cells, _TIME)
+        over_59 = pc.match_substring_regex(cells, r":(?:[6-9]\d|\d{3})")
+        unread = pc.and_(pc.is_valid(cells), pc.or_kleene(pc.is_null(parts), over_59))
+        self.refuse_rows(unread, column, "is not a time; write seconds, such as 62.5, or 00:01:02.5")
+        # 1,234 is a little over one second only where other cells show that the comma is a decimal one.
+        grouped = pc.match_substring_regex(cells, r"^[1-9]\d{0,2},\d{3}$")
+        if not pc.any(pc.and_not(pc.match_substring(cells, ","), grouped)).as_py():
+            self.refuse_rows(grouped, column, "could be thousands or a decimal; write it with a point or no comma")
+        hours, minutes, seconds = (
+            pc.utf8_lpad(pc.replace_substring(pc.struct_field(parts, part), ",", "."), 1, "0").cast(pa.float64())
+            for part in ("hours", "minutes", "seconds")
+        )
+        return pc.add(pc.multiply(pc.add(pc.multiply(hours, 60), minutes), 60), seconds)

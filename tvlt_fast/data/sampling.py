@@ -1,0 +1,44 @@
+"""Which row is read at each position of a run. Nothing here depends on batch size, workers or ranks.
+
+A run is one endless sequence of positions: epoch after epoch, each a new order of all rows. Positions 2i and
+2i + 1 are partners: each lends the other its frames as a negative, so a negative needs no decode of its own.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One micro-batch for a worker."""
+
+    positions: range
+    rows: dict[int, int]  # by position, for its own clips and for any partner outside them
+
+
+def partner_position(position: int, total: int | None = None) -> int:
+    """In a single pass over an odd `total`, the last clip borrows from the one before."""
+    return max(position - 1, 0) if position ^ 1 == total else position ^ 1
+
+
+def position_random(seed: int, position: int) -> np.random.Generator:
+    return np.random.default_rng([seed, 1, position])
+
+
+def make_jobs(spans: Iterable[range], rows: int, seed: int, total: int | None = None) -> Iterator[Job]:
+    @functools.lru_cache(maxsize=4)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, 0, epoch]).permutation(rows)
+
+    for span in spans:
+        positions = dict.fromkeys([*span, *(partner_position(position, total) for position in span)])
+        yield Job(span, {position: int(order(position // rows)[position % rows]) for position in positions})
+
+
+def share_out(positions: range, rank: int, ranks: int, micro_batch: int) -> list[range]:
+    """This rank's micro-batches of a step. Ranks' shares differ by at most one clip."""
+    mine = positions[rank * len(positions) // ranks : (rank + 1) * len(positions) // ranks]
+    return [mine[at : at + micro_batch] for at in range(0, len(mine), micro_batch)]
