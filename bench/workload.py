@@ -1,0 +1,91 @@
+"""What a step is timed on, and how."""
+
+import dataclasses
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tvlt_fast.train.ranks import Ranks
+from tvlt_fast.train.recipes import Recipe
+from tvlt_fast.train.step import Stepper
+from tvlt_fast.train.synthetic import synthetic_batch
+
+TINY = {"width": 64, "depth": 2, "heads": 2, "decoder_width": 32, "decoder_depth": 1, "decoder_heads": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    batch: int = 32
+    frames: int = 8
+    mel_frames: int = 1024
+    ragged: bool = False
+    audio_patch: str = "16x16"  # the peers always use 16 x 16, which makes as many tokens
+    encoder_only: bool = False
+    tiny: bool = False  # a toy model, to check the harness without a GPU
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return TINY if self.tiny else {}
+
+    @property
+    def mel_lengths(self) -> list[int]:
+        """If ragged, whole patches spread evenly from 176 frames (2 s) up."""
+        if not self.ragged:
+            return [self.mel_frames] * self.batch
+        longest = self.mel_frames // 16
+        return (16 * torch.linspace(min(11, longest // 2), longest, self.batch).round().long()).tolist()
+
+    def stepper(self, device: torch.device, **fields: object) -> Stepper:
+        fields |= {"reconstruction_weight": 0, "decoder_depth": 0} if self.encoder_only else {}
+        recipe = Recipe.load(
+            "pretrain", init="", audio_patch=self.audio_patch, **{"precision": "bf16"} | self.sizes | fields
+        )
+        return Stepper(recipe.build_task(), recipe.training, Ranks(device))
+
+    def our_step(self, device: torch.device, **fields: object) -> Callable[[], Tensor]:
+        """The trainer's own step, from uint8 frames and waveforms: log-Mel, masks, both passes and AdamW."""
+        stepper, numbers = self.stepper(device, **fields), itertools.count()
+        batch = synthetic_batch(self.mel_lengths, self.frames, device)
+
+        def step() -> Tensor:
+            stepper.step(next(numbers), [batch])
+            return stepper.sums
+
+        return step
+
+
+def synchronised_clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def measure(build: Callable[[], Callable[[], Tensor]], batch: int, repeats: int = 8) -> dict[str, float | None]:
+    """The median of whole steps, each waited for. `first_s` runs from building the model to the first result."""
+    on_gpu = torch.cuda.is_available()
+    gc.collect()
+    if on_gpu:
+        torch.cuda.empty_cache()
+    began, step = synchronised_clock(), build()
+
+    def once() -> float:
+        start = synchronised_clock()
+        result = step()
+        seconds = synchronised_clock() - start
+        if not result.isfinite().all():
+            raise RuntimeError("the loss is not finite, so this step did no useful work")
+        return seconds
+
+    once()
+    first = synchronised_clock() - began
+    once(), once()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    median = statistics.median(once() for _ in range(repeats))
+    peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
+    return {"samples_per_s": batch / median, "step_ms": 1e3 * median, "peak_gib": peak, "first_s": first}

@@ -1,0 +1,207 @@
+"""A run that is stopped, killed or damaged carries on as if nothing had happened."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.train.support import cli, finish, losses, metrics, start, train_arguments
+from tvlt_fast import Tvlt
+from tvlt_fast.models.weights import checkpoints_of
+from tvlt_fast.train.evaluate import Scores
+
+RUN = {"steps": 30, "save_every": 4}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(clips, tmp_path_factory):
+    run = tmp_path_factory.mktemp("undisturbed")
+    cli(*train_arguments(clips, run, **RUN))
+    return run
+
+
+@pytest.fixture
+def unfinished(undisturbed, tmp_path):
+    """As if killed just before the last checkpoint."""
+    run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
+    shutil.rmtree(checkpoints_of(run)[-1])
+    for name in ("config.json", "model.safetensors"):
+        (run / name).unlink()
+    return run
+
+
+def assert_as_undisturbed(run, undisturbed):
+    assert losses(run) == losses(undisturbed)
+    torch.testing.assert_close(
+        *(Tvlt.from_pretrained(each).state_dict() for each in (run, undisturbed)), atol=0, rtol=0
+    )
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)
+
+
+def test_sigkill_at_random_moments_and_mid_save(clips, undisturbed, tmp_path):
+    moments = random.Random(0)
+    for step, mid_save in ((2, False), (7, True), (13, False), (18, True)):
+        process = start(train_arguments(clips, tmp_path, **RUN, workers=1))
+        wait_until(lambda step=step: len(metrics(tmp_path)) >= step, process)
+        if mid_save:
+            wait_until(lambda: any(tmp_path.glob("checkpoints/.step-*")), process)
+        else:
+            time.sleep(moments.uniform(0, 0.1))
+        os.killpg(process.pid, signal.SIGKILL)
+        finish(process, -signal.SIGKILL)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 99, "lo')
+    assert "Carrying on from step" in cli(*train_arguments(clips, tmp_path, **RUN)).stderr
+    assert_as_undisturbed(tmp_path, undisturbed)
+    assert not any(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_a_second_live_run_is_refused(clips, undisturbed, tmp_path, stop):
+    process = start(train_arguments(clips, tmp_path, **RUN, workers=1))
+    wait_until(lambda: len(metrics(tmp_path)) >= 5, process)
+    process.send_signal(signal.SIGSTOP)  # or it might finish meanwhile
+    assert "another process is already training" in cli(*train_arguments(clips, tmp_path, **RUN), status=1).stderr
+    os.killpg(process.pid, stop)  # the workers too, as a terminal and Slurm do
+    process.send_signal(signal.SIGCONT)
+    _, messages = finish(process, 128 + stop)
+    assert "Traceback" not in messages
+    assert f"Stopped by {stop.name} at step {len(metrics(tmp_path))}" in messages
+    assert checkpoints_of(tmp_path)[-1].name == f"step-{len(metrics(tmp_path)):07}"
+    cli(*train_arguments(clips, tmp_path, **RUN))
+    assert_as_undisturbed(tmp_path, undisturbed)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimiser.safetensors", "config.json", "state.json"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(clips, undisturbed, unfinished, name):
+    path = checkpoints_of(unfinished)[-1] / name
+    data = bytearray(path.read_bytes())
+    data[-10] ^= 1
+    path.write_bytes(data if name != "state.json" else data[:20])
+    assert "step-0000028 is damaged" in cli(*train_arguments(clips, unfinished, **RUN)).stderr
+    assert (unfinished / "checkpoints/step-0000028.damaged").is_dir()
+    assert_as_undisturbed(unfinished, undisturbed)
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted(clips, unfinished):
+    for folder in checkpoints_of(unfinished):
+        (folder / "optimiser.safetensors").unlink()
+    assert "every checkpoint" in cli(*train_arguments(clips, unfinished, **RUN), status=1).stderr
+    assert len(metrics(unfinished)) == 30
+
+
+def test_a_full_disk_gets_a_message_and_costs_no_checkpoint(clips, undisturbed, unfinished):
+    def limit_file_size():  # writes then fail as on a full disk; Python ignores the accompanying signal
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+
+    before, command = (
+        checkpoints_of(unfinished),
+        [sys.executable, "-m", "tvlt_fast", *train_arguments(clips, unfinished, **RUN)],
+    )
+    result = subprocess.run(command, preexec_fn=limit_file_size, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
+    assert "Earlier checkpoints are intact" in result.stderr
+    assert sorted((unfinished / "checkpoints").iterdir()) == before
+    cli(*train_arguments(clips, unfinished, **RUN))
+    assert_as_undisturbed(unfinished, undisturbed)
+
+
+def test_the_last_few_and_the_best_are_kept(clips, tmp_path, monkeypatch):
+    scores = (Scores({"loss": loss}, 8, [], {}) for loss in (float("nan"), 5.0, 2.0, 3.0, 4.0, 3.0))
+    monkeypatch.setattr("tvlt_fast.train.loop.score", lambda *_: next(scores))
+    cli(*train_arguments(clips, tmp_path, steps=6, save_every=1, keep=2))
+    assert [folder.name for folder in checkpoints_of(tmp_path)] == [f"step-{step:07}" for step in (3, 5, 6)]
+    assert (tmp_path / "best").resolve() == checkpoints_of(tmp_path)[0]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"steps": 40}, "steps was 30 and is now 40"),
+        ({"depth": 2}, "depth was 1"),
+    ],
+)
+def test_a_changed_recipe_is_refused(clips, unfinished, change, message):
+    before = snapshot(unfinished)
+    assert message in cli(*train_arguments(clips, unfinished, **RUN | change), status=1).stderr
+    assert snapshot(unfinished) == before
+
+
+def test_changed_data_is_refused(clips, unfinished):
+    result = cli(*train_arguments(clips.with_name("000.mp4"), unfinished, **RUN), status=1)
+    assert "the data had 32 rows" in result.stderr
+
+
+def test_a_finished_run_and_other_peoples_results_are_never_overwritten(clips, undisturbed, tmp_path):
+    before = snapshot(undisturbed)
+    assert "already finished" in cli(*train_arguments(clips, undisturbed, **RUN)).stderr
+    assert snapshot(undisturbed) == before
+    (tmp_path / "model.safetensors").write_text("theirs")
+    assert "choose another --out" in cli(*train_arguments(clips, tmp_path), status=1).stderr
+    assert (tmp_path / "model.safetensors").read_text() == "theirs"
+
+
+def test_a_run_that_failed_before_its_first_step_may_be_started_differently(clips, tmp_path):
+    cli(*train_arguments(clips, tmp_path, init=tmp_path / "typo.ckpt"), status=1)
+    cli(*train_arguments(clips, tmp_path, steps=1))
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(clips, tmp_path_factory):
+    run = tmp_path_factory.mktemp("two_ranks")
+    finish(start(train_arguments(clips, run, **RUN, micro_batch=2), ranks=2))
+    return run
+
+
+def assert_close_to_undisturbed(run, undisturbed):
+    """Sums are taken in another order, so only to rounding."""
+    for got, expected in zip(losses(run), losses(undisturbed), strict=True):
+        assert got == pytest.approx(expected, rel=1e-4)
+    models = [Tvlt.from_pretrained(each).state_dict() for each in (run, undisturbed)]
+    for tensors in models:  # keys' biases cancel in the softmax, so AdamW moves them on rounding noise alone
+        for name in [name for name in tensors if name.endswith("qkv.bias")]:
+            tensors[name] = tensors[name].view(3, -1)[::2]
+    torch.testing.assert_close(*models, atol=1e-4, rtol=0)
+
+
+def test_two_ranks_give_the_updates_and_scores_of_one(on_two_ranks, undisturbed):
+    assert_close_to_undisturbed(on_two_ranks, undisturbed)
+
+
+def rank_processes(launcher):
+    children = [
+        child for path in Path(f"/proc/{launcher.pid}/task").glob("*/children") for child in path.read_text().split()
+    ]
+    return [int(child) for child in children if b"tvlt_fast" in Path(f"/proc/{child}/cmdline").read_bytes()]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_when_one_rank_is_stopped_the_job_ends_and_resumes_on_fewer(clips, undisturbed, tmp_path, stop):
+    launcher = start(train_arguments(clips, tmp_path, **RUN, workers=1), ranks=2)
+    wait_until(lambda: len(metrics(tmp_path)) >= 6, launcher)
+    os.kill(max(rank_processes(launcher)), stop)
+    finish(launcher, 1)
+    if stop == signal.SIGTERM:  # the leader heard of it, and saved
+        assert checkpoints_of(tmp_path)[-1].name == f"step-{len(metrics(tmp_path)):07}"
+    cli(*train_arguments(clips, tmp_path, **RUN))
+    assert_close_to_undisturbed(tmp_path, undisturbed)

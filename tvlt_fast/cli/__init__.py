@@ -1,0 +1,47 @@
+"""The command line: argument parsing and printing, nothing else."""
+
+import importlib
+import logging
+import os
+from typing import Any
+
+import click
+
+from ..errors import TvltError
+from .printing import ConsoleHandler
+
+# Each is imported only when it is asked for, so that `doctor` needs no media library and --help no torch.
+COMMANDS = {
+    "train": "Train a recipe, or carry on with a run.",
+    "eval": "Score a run on held-out data.",
+    "doctor": "Show the versions, and check every kernel on this card.",
+    "tune": "Find this card's fastest tiles and micro-batch.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return importlib.import_module(f".{name}", __name__).command if name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TvltError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="tvlt-fast")
+def main() -> None:
+    """Train and run TVLT on fused kernels."""
+    for name in ("tvlt_fast", "tvlt_kernels"):
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        logger.handlers, logger.propagate = [ConsoleHandler()], False

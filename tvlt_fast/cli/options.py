@@ -1,0 +1,33 @@
+"""Flags made from recipe fields."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..tasks import TASKS
+from ..train.recipes import fields_of
+
+data_option = click.option(
+    "--data", required=True, metavar="SOURCE", help="a folder of videos, a manifest, prepared shards, or demo"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="print JSON")
+
+
+def recipe_options(*names: str) -> Callable[[Any], Any]:
+    """A flag for each named field, or for all. One that is not given is None."""
+    fields = {name: field for task in TASKS.values() for name, field in fields_of(task).items()}
+
+    def add(command: Any) -> Any:
+        for name in reversed(names or list(fields)):
+            flag, field = name.replace("_", "-"), fields[name]
+            kind = click.Choice(field.metadata["choices"]) if field.metadata["choices"] else type(field.default)
+            declaration = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
+            command = click.option(declaration, name, type=kind, default=None, help=field.metadata["help"])(command)
+        return command
+
+    return add
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

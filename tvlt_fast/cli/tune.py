@@ -1,0 +1,34 @@
+import dataclasses
+from typing import Any
+
+import click
+import torch
+
+from tvlt_kernels.backend.survey import survey
+
+from ..train import micro_batch
+from ..train.ranks import pick_device
+from ..train.recipes import Recipe
+from .doctor import dtype_option, print_choices
+from .options import given, recipe_options
+from .printing import print_table
+
+
+@click.command("tune")
+@click.argument("recipe", default="pretrain")
+@dtype_option
+@recipe_options()
+def command(recipe: str, dtype: str, **flags: Any) -> None:
+    """Time every candidate tile on this card, then find RECIPE's best micro-batch. Later runs use both."""
+    chosen, device = Recipe.load(recipe, **given(flags)), pick_device()
+    if device.type != "cuda":
+        raise click.ClickException("there is nothing to tune: torch sees no GPU")
+    print_choices(dict(survey(device, getattr(torch, dtype), tune=True)))
+    task = chosen.build_task()
+    timings = list(micro_batch.time_sizes(chosen, task, device))
+    if not timings:
+        raise click.ClickException("not even one clip fits on this card; try --recompute or fewer --num-frames")
+    print_table(["micro-batch", "clips/s", "peak GiB"], map(dataclasses.astuple, timings))
+    click.echo(
+        f"{recipe} will use micro-batch {micro_batch.remember_best(timings, chosen, task, device)} on this card."
+    )

@@ -1,0 +1,44 @@
+"""Speed and memory between two logged steps."""
+
+import contextlib
+import resource
+import time
+from collections.abc import Iterator
+
+import torch
+
+from tvlt_kernels.backend.measure import matmul_flops_per_second
+
+from .step import Stepper, autocast
+
+
+class Meter:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._device = stepper, stepper.ranks.device
+        with autocast(stepper.settings.precision, self._device):
+            self._ceiling = matmul_flops_per_second(self._device)
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self._waited, self.steps = time.perf_counter(), 0.0, 0
+        self._stepper.take_flops()
+
+    @contextlib.contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
+    def read(self) -> dict[str, float]:
+        """Call it once the device has caught up. All but `clips_per_s` describe this rank."""
+        seconds = time.perf_counter() - self._since
+        if self._device.type == "cuda":
+            peak_bytes = torch.cuda.max_memory_allocated(self._device)
+        else:
+            peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {
+            "clips_per_s": self.steps * self._stepper.settings.batch / seconds,
+            "flop_utilisation": self._stepper.take_flops() / seconds / self._ceiling,
+            "data_wait_share": self._waited / seconds,
+            "peak_gib": peak_bytes / 2**30,
+        }

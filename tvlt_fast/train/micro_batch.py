@@ -1,0 +1,82 @@
+"""How many clips a GPU takes at once: found by `tvlt-fast tune`, and remembered for that card and model."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import tvlt_kernels as ops
+from tvlt_kernels.backend.cache import cache_folder
+
+from .. import files
+from ..errors import OutOfMemory
+from ..tasks import Task
+from .ranks import Ranks
+from .recipes import Recipe
+from .step import Stepper
+from .synthetic import synthetic_batch
+
+DEFAULT = 32
+SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+USABLE_MEMORY = 0.85  # the rest is for fragmentation, decoding and communication
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    micro_batch: int
+    clips_per_s: float
+    peak_gib: float
+
+
+def micro_batch_for(recipe: Recipe, task: Task, device: torch.device) -> int:
+    if recipe.training.micro_batch or device.type != "cuda":
+        return recipe.training.micro_batch or DEFAULT
+    try:
+        return int(_record(recipe, task, device).read_text())
+    except (OSError, ValueError):
+        return DEFAULT
+
+
+def time_sizes(recipe: Recipe, task: Task, device: torch.device) -> Iterator[Timing]:
+    """Full-length clips, in ever larger micro-batches while they fit. This changes the task's weights."""
+    stepper, numbers = Stepper(task, recipe.training, Ranks(device)), itertools.count()
+    limit = USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+    for size in (size for size in SIZES if size <= recipe.training.batch):
+        batch = synthetic_batch(
+            [ops.count_mel_frames(recipe.clips.window_samples)] * size, recipe.clips.num_frames, device
+        )
+        try:
+            stepper.step(next(numbers), [batch])
+            torch.cuda.reset_peak_memory_stats(device)
+            torch.cuda.synchronize(device)
+            began = time.perf_counter()
+            stepper.step(next(numbers), [batch] * 4)
+            torch.cuda.synchronize(device)
+        except OutOfMemory:
+            return
+        if (peak := torch.cuda.max_memory_allocated(device)) > limit:
+            return
+        yield Timing(size, 4 * size / (time.perf_counter() - began), peak / 2**30)
+
+
+def remember_best(timings: list[Timing], recipe: Recipe, task: Task, device: torch.device) -> int:
+    """The smallest within 2% of the fastest: beyond that, more clips cost memory and gain nothing."""
+    fastest = max(each.clips_per_s for each in timings)
+    best = min(each.micro_batch for each in timings if each.clips_per_s >= 0.98 * fastest)
+    path = _record(recipe, task, device)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(path, f"{best}\n")
+    return best
+
+
+def _record(recipe: Recipe, task: Task, device: torch.device) -> Path:
+    training = recipe.training
+    precision = "bf16" if training.precision == "auto" else training.precision
+    shapes = [dataclasses.asdict(each) for each in (task.model.config, recipe.clips, recipe.task)]
+    digest = hashlib.sha256(json.dumps([shapes, precision, training.recompute]).encode()).hexdigest()[:12]
+    return cache_folder(torch.cuda.get_device_name(device)) / f"micro-batch-{recipe.task_name}-{digest}.txt"

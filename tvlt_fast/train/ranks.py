@@ -1,0 +1,81 @@
+"""This process's place in a torchrun job. Without torchrun it is the only rank, and nothing is exchanged."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import RunError, TvltError
+
+TIMEOUT = datetime.timedelta(minutes=20)  # the longest wait for a rank that hangs; one that dies ends the job at once
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """In place. Host tensors travel by gloo, so summing them does not wait for the GPU."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum_(torch.tensor(int(flag)))) if self.count > 1 else flag
+
+    def gather(self, value: Result) -> list[Result]:
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def by_leader(self, work: Callable[[], Result]) -> Result:
+        """Only the leader does `work`; every rank gets its result, or its error."""
+        outcome: Any = None
+        try:
+            outcome = work() if self.leads else None
+        except TvltError as error:
+            outcome = error
+        if isinstance(outcome := self.gather(outcome)[0], TvltError):
+            raise outcome
+        return outcome
+
+    def loader_workers(self, asked: int) -> int:
+        """By default this rank's share of the cores, less one for itself."""
+        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return asked if asked >= 0 else min(max(cores - 1, 1), 32 if self.device.type == "cuda" else 4)
+
+
+def pick_device(kind: str = "auto") -> torch.device:
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise RunError(f"this process needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def joined(device_kind: str) -> Iterator[Ranks]:
+    device = pick_device(device_kind)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(device)
+        return
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+    yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()  # not after an error, when it could wait for the other ranks for ever

@@ -1,0 +1,141 @@
+"""One optimiser step. The host never waits for the device in here."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tvlt_kernels as ops
+
+from ..batch import Batch
+from ..errors import OutOfMemory, RunError
+from ..models.transformer import Block, Transformer
+from ..tasks import Task
+from .ranks import Ranks
+from .recipes import TrainSettings
+
+BETAS = (0.9, 0.98)
+
+
+def use_precision(model: nn.Module, precision: str, device: torch.device) -> None:
+    if precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise RunError(f"fp8 needs sm_89 or later, which the {torch.cuda.get_device_name(device)} is not; use bf16")
+    for block in model.modules():
+        if isinstance(block, Block):
+            block.fp8 = precision == "fp8"
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
+
+
+def count_terms(task: Task, batches: Iterable[Batch]) -> Tensor:
+    """The items that each of the task's terms sums over, in the order of its weights, on the host."""
+    counts = [task.counts(batch) for batch in batches if batch.clips]
+    return torch.tensor([sum(each[term] for each in counts) for term in task.weights], dtype=torch.float64)
+
+
+def means_of(task: Task, sums: Tensor, counts: Tensor) -> dict[str, float]:
+    """Each term that has any items, and the loss. Waits for the device."""
+    rows = zip(task.weights, sums.tolist(), counts.tolist(), strict=True)
+    means = {term: total / count for term, total, count in rows if count}
+    return {"loss": sum(task.weights[term] * mean for term, mean in means.items() if task.weights[term])} | means
+
+
+class Stepper:
+    def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
+        self.task, self.settings, self.ranks = task, settings, ranks
+        model: nn.Module = task.model.to(ranks.device).train()
+        use_precision(model, settings.precision, ranks.device)
+        self.stacks = [module for module in model.modules() if isinstance(module, Transformer)]
+        for stack in self.stacks:
+            stack.recompute = settings.recompute
+
+        # All gradients and the terms' sums share one buffer: one call zeroes, reduces or checks them all.
+        # DistributedDataParallel would not do, as a micro-batch has several backwards, each for some parameters.
+        self.parameters = dict(model.named_parameters())
+        sizes = [-(-each.numel() // 64) * 64 for each in self.parameters.values()]  # aligned for vector loads
+        self._buffer = torch.zeros(sum(sizes) + len(task.weights), device=ranks.device)
+        *gradients, self.sums = self._buffer.split([*sizes, len(task.weights)])
+        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+            parameter.grad = gradient[: parameter.numel()].view_as(parameter)
+
+        decays = {name: name.endswith("weight") and each.ndim > 1 for name, each in self.parameters.items()}
+        groups: list[dict[str, Any]] = [
+            {
+                "params": [each for name, each in self.parameters.items() if decays[name] == wanted],
+                "weight_decay": decay,
+            }
+            for wanted, decay in ((True, settings.weight_decay), (False, 0.0))
+        ]
+        self.optimiser = torch.optim.AdamW(groups, betas=BETAS, fused=True)
+        self.bad_steps = torch.zeros(2, device=ranks.device)  # in all, and in the present streak
+
+    def step(self, number: int, batches: Sequence[Batch]) -> Tensor:
+        """A whole step on batches in hand. Returns the counts that `sums` is over."""
+        counts = self.begin(batches)
+        for batch in batches:
+            self.accumulate(batch, counts)
+        self.finish(number)
+        return counts
+
+    def begin(self, batches: Iterable[Batch]) -> Tensor:
+        """Returns the step's counts over all ranks, by which each micro-batch's sums are divided."""
+        self._buffer.zero_()
+        return self.ranks.sum_(count_terms(self.task, batches))
+
+    def accumulate(self, batch: Batch, counts: Tensor) -> None:
+        places = {term: place for place, term in enumerate(self.task.weights)}
+        scales = (torch.tensor(list(self.task.weights.values()), dtype=torch.float64) / counts.clamp(min=1)).tolist()
+        try:
+            for forward in self.task.passes(batch.to(self.ranks.device)):
+                with autocast(self.settings.precision, self.ranks.device):
+                    sums = forward()
+                torch.stack(
+                    [each * scales[places[term]] for term, each in sums.items() if scales[places[term]]]
+                ).sum().backward()
+                for term, each in sums.items():
+                    self.sums[places[term]].add_(each.detach())
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory(
+                f"the GPU ran out of memory with {len(batch.clips)} clips at once. Lower --micro-batch, which leaves "
+                "the result as it is, or pass --recompute"
+            ) from error
+
+    def finish(self, number: int) -> None:
+        """Update the weights, unless any rank's loss or gradient is not finite."""
+        self.ranks.sum_(self._buffer)
+        # The norm also overflows for a gradient whose square, which AdamW keeps, would.
+        is_bad = (~torch.linalg.vector_norm(self._buffer).isfinite()).float()
+        self.bad_steps += is_bad
+        self.bad_steps[1:] *= is_bad
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.settings.rate_at(number)
+        # As under a GradScaler, the fused optimiser then skips the update on the device.
+        self.optimiser.grad_scale, self.optimiser.found_inf = None, is_bad  # type: ignore[attr-defined]
+        self.optimiser.step()
+
+    def take_flops(self) -> int:
+        """This rank's forward and backward arithmetic since the last call, not counting recomputation."""
+        flops = 3 * sum(stack.forward_flops for stack in self.stacks)
+        for stack in self.stacks:
+            stack.forward_flops = 0
+        return flops
+
+    def state(self) -> dict[str, Tensor]:
+        moments = {
+            f"{name}/{key}": value
+            for name, parameter in self.parameters.items()
+            for key, value in self.optimiser.state[parameter].items()
+        }
+        return moments | {"bad_steps": self.bad_steps}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self.bad_steps[0] = state["bad_steps"][0]  # a resumed run starts a new streak
+        for key, value in state.items():
+            name, _, moment = key.rpartition("/")
+            if name:
+                self.optimiser.state[self.parameters[name]][moment] = ops.to_device(value.clone(), self.ranks.device)
