@@ -87,7 +87,9 @@ def race(timed):
         with use_backend("kernel" if contender == "tvlt-fast kernel" else "auto"):
             if backward:
                 d_outputs = draw_output_gradients(function, arguments)
-                result = timed(lambda: forward_and_backward(function, arguments, d_outputs)[0], group, contender, **rates)
+                result = timed(
+                    lambda: forward_and_backward(function, arguments, d_outputs)[0], group, contender, **rates
+                )
             else:
                 with torch.no_grad():
                     result = timed(lambda: function(*arguments), group, contender, **rates)

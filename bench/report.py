@@ -39,7 +39,11 @@ def section(name: str, result: dict) -> list[str]:
     machine, versions = result["machine_info"], dict(result["machine_info"]["versions"])
     lines = [f"\n## {name}\n", f"Device: {versions.pop('device')}. Host: {machine['cpu']}."]
     lines.append(", ".join(f"{package} {version}" for package, version in versions.items()) + ".\n")
-    lines += [f"Command: `{machine['command']}`\n", "| Benchmark | Contender | Time | Rate | Speed-up |", "|---|---|--:|---|--:|"]
+    lines += [
+        f"Command: `{machine['command']}`\n",
+        "| Benchmark | Contender | Time | Rate | Speed-up |",
+        "|---|---|--:|---|--:|",
+    ]
     for group, rows in groups_of(result).items():
         ratios = speedups(rows)
         for place, row in enumerate(rows):

@@ -8,7 +8,9 @@ from .support import DEVICE, DTYPE, OURS, PYTORCH, on_gpu
 
 
 @pytest.mark.parametrize("contender", OURS + PYTORCH)
-@pytest.mark.parametrize(("tokens", "width"), [(520, 768), on_gpu(66_592, 768), on_gpu(66_560, 512), on_gpu(14_567, 1024)])
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(520, 768), on_gpu(66_592, 768), on_gpu(66_560, 512), on_gpu(14_567, 1024)]
+)
 def test_add_layer_norm(race, tokens, width, direction, contender):
     arguments = OP.example(Draw(DEVICE, DTYPE), (width,), tokens)
     wide_and_narrow = (2, 2) if direction == "forward" else (5, 4)  # tensors read or written

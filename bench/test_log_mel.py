@@ -10,9 +10,14 @@ from .support import DEVICE, OURS, on_gpu
 
 def by_torchaudio(device):
     """For whole clips only: it has no lengths to mask by, which is in its favour."""
-    transforms = pytest.importorskip("torchaudio.transforms", reason="torchaudio is not installed", exc_type=ImportError)
+    transforms = pytest.importorskip(
+        "torchaudio.transforms", reason="torchaudio is not installed", exc_type=ImportError
+    )
     settings = {"hop_length": 512, "n_mels": 128, "pad_mode": "constant", "norm": "slaney", "mel_scale": "slaney"}
-    energy, decibels = transforms.MelSpectrogram(44_100, 2048, **settings).to(device), transforms.AmplitudeToDB(top_db=80)
+    energy, decibels = (
+        transforms.MelSpectrogram(44_100, 2048, **settings).to(device),
+        transforms.AmplitudeToDB(top_db=80),
+    )
 
     def run(waveforms):
         centred = waveforms - waveforms.mean(1, keepdim=True)

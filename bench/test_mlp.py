@@ -8,7 +8,9 @@ from .support import DEVICE, DTYPE, OURS, PYTORCH, on_gpu, passes
 
 
 @pytest.mark.parametrize("contender", OURS + PYTORCH)
-@pytest.mark.parametrize(("tokens", "width"), [(520, 768), on_gpu(66_592, 768), on_gpu(66_560, 512), on_gpu(14_567, 1024)])
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(520, 768), on_gpu(66_592, 768), on_gpu(66_560, 512), on_gpu(14_567, 1024)]
+)
 def test_mlp(race, tokens, width, direction, contender):
     arguments = OP.example(Draw(DEVICE, DTYPE), (width, 4 * width), tokens)
     race(

@@ -26,7 +26,9 @@ CONTENDERS = dict.fromkeys(OURS, patch_embedding) | {
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize(("clips", "frames", "kept"), [(1, 8, 49), on_gpu(32, 8, 49), on_gpu(32, 8, 196), on_gpu(7, 16, 49)])
+@pytest.mark.parametrize(
+    ("clips", "frames", "kept"), [(1, 8, 49), on_gpu(32, 8, 49), on_gpu(32, 8, 196), on_gpu(7, 16, 49)]
+)
 def test_patch_embedding(race, clips, frames, kept, direction, contender):
     draw = Draw(DEVICE, DTYPE)
     index = draw.normal(clips * frames, 196, dtype=torch.float32).argsort(1)[:, :kept].sort().values
