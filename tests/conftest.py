@@ -1,5 +1,6 @@
 """With a GPU the kernels run natively. Without one, the same tests run them under Triton's interpreter."""
 
+import logging
 import os
 
 import pytest
@@ -29,6 +30,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """The command line takes over the loggers, which would hide later tests' messages from caplog."""
+    yield
+    for logger in map(logging.getLogger, ("tvlt_fast", "tvlt_kernels")):
+        logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET
 
 
 @pytest.fixture(scope="session", autouse=True)

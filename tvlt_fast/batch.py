@@ -16,6 +16,10 @@ from .settings import Settings, setting
 class ClipSettings(Settings):
     num_frames: int = setting(8, "frames a clip", low=1, high=4096)
     window_samples: int = setting(524_287, "the longest window, in samples at 44.1 kHz", low=1, high=3600 * 44_100)
+    frame_height: int = setting(224, "a frame's height in pixels", low=16, high=4096)
+    frame_width: int = setting(224, "a frame's width in pixels", low=16, high=4096)
+    letterbox: bool = setting(False, "pad the whole frame with black instead of cropping its centre")
+    sample_rate: int = setting(ops.SAMPLE_RATE, "the waveform's rate; 0 leaves the sound unread", high=192_000)
     speech_probability: float = setting(0.15, "the share of clips whose speech spans are hidden first", high=1)
 
     @property

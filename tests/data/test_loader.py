@@ -13,48 +13,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data.support import batches, contents
 from tests.media.support import cut_short, numbers_of, picture, sweep, write_video
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data import reader
-from tvlt_fast.data.loader import load_batches
+from tvlt_fast.data import reader, workers
 from tvlt_fast.data.sampling import make_jobs, share_out
-from tvlt_fast.data.source import open_source
 from tvlt_fast.errors import DataError
-
-SETTINGS = ClipSettings(num_frames=2, window_samples=44_100)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Five videos whose frame numbers start at 0, 100, ..., 400, and an empty file."""
-    folder = tmp_path_factory.mktemp("videos")
-    for video in range(5):
-        write_video(
-            folder / f"{video}.mkv", audio="flac", draw=lambda number, video=video: picture(100 * video + number)
-        )
-    (folder / "bad.mp4").touch()
-    return folder
-
-
-def batches(source, clips, size=4, *, settings=SETTINGS, seed=0, training=True, workers=0):
-    options = {"seed": seed, "training": training, "workers": workers, "device": torch.device("cpu")}
-    return load_batches(open_source(source), share_out(range(clips), 0, 1, size), settings, **options)
-
-
-def contents(batches):
-    """All that a task can see of each clip, apart from where it sits in its batch."""
-    return [
-        (
-            clip.row,
-            clip.seed,
-            clip.speech,
-            numbers_of(batch.video[place]),
-            None if clip.partner is None else numbers_of(batch.video[clip.partner]),
-            batch.waveforms[place, : clip.samples].numpy().tobytes(),
-        )
-        for batch in batches
-        for place, clip in enumerate(batch.clips)
-    ]
 
 
 @given(st.integers(1, 40), st.integers(1, 30), st.integers(1, 4), st.integers(1, 7))
@@ -133,7 +97,7 @@ def test_images_separate_sound_and_no_sound_share_a_batch(tmp_path):
     (tmp_path / "m.csv").write_text(
         "video,audio\nstill.png,sound.wav\nmute.mp4,sound.wav\nmute.mp4,\nmute.mp4,absent.wav\n"
     )
-    (batch,) = batches(tmp_path / "m.csv", 4, training=False, settings=ClipSettings(2, 44_100, 1.0))
+    (batch,) = batches(tmp_path / "m.csv", 4, training=False, settings=ClipSettings(2, 44_100, speech_probability=1))
     found = {
         clip.row: (count, clip.samples, clip.speech)
         for clip, count in zip(batch.clips, batch.frame_counts, strict=True)
@@ -174,7 +138,7 @@ def test_a_file_that_crashes_or_hangs_the_decoder_is_named_and_skipped(folder, m
     monkeypatch.setattr(
         reader, "OpenSegment", lambda segment: fault() if segment.video.endswith("3.mkv") else open_segment(segment)
     )
-    monkeypatch.setattr(reader, "DECODE_SECONDS", 2)
+    monkeypatch.setattr(workers, "DECODE_SECONDS", 2)
     loaded = list(batches(folder, 12, workers=1))
     assert sum(len(batch.clips) for batch in loaded) == 12
     assert (str(folder / "3.mkv"), "it crashes or hangs the decoder") in [

@@ -1,5 +1,6 @@
 import os
 import pickle
+import wave
 from fractions import Fraction
 
 import av
@@ -108,3 +109,21 @@ def test_cover_art_is_not_the_video(tmp_path):
         assert len(file.streams.video) == 1
     with pytest.raises(MediaError, match="no video stream"):
         load_clip(path)
+
+
+@pytest.mark.parametrize(
+    ("rate", "channels", "reason"),
+    [(10, 1, "sampled at 10 Hz; the limits are"), (10**8, 1, "sampled at 100,000,000 Hz"), (8000, 65, "65 channels")],
+)
+def test_sound_past_the_limits_is_refused(tmp_path, rate, channels, reason):
+    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        file.writeframes(bytes(2 * channels * 4000))
+    with pytest.raises(MediaError, match=reason):
+        load_waveform(tmp_path / "a.wav")
+
+
+def test_frames_past_the_limit_are_refused_from_the_header(tmp_path):
+    (tmp_path / "a.y4m").write_bytes(b"YUV4MPEG2 W12000 H9000 F25:1 Ip C420jpeg\nFRAME\n")
+    with pytest.raises(MediaError, match="12000 x 9000; the limit is 67,108,864 pixels"):
+        load_clip(tmp_path / "a.y4m")

@@ -14,6 +14,8 @@ from .printing import ConsoleHandler
 COMMANDS = {
     "train": "Train a recipe, or carry on with a run.",
     "eval": "Score a run on held-out data.",
+    "check": "List the missing and bad files of a source.",
+    "prepare": "Decode a source once, into shards.",
     "doctor": "Show the versions, and check every kernel on this card.",
     "tune": "Find this card's fastest tiles and micro-batch.",
 }

@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 from typing import Any
 
@@ -8,7 +7,7 @@ import click
 from ..train.evaluate import evaluate
 from ..train.logs import json_safe
 from .options import data_option, given, json_option, recipe_options
-from .printing import print_table
+from .printing import print_table, warn_skipped
 
 
 @click.command("eval")
@@ -22,8 +21,7 @@ def command(run: str, data: str, split: str | None, as_json: bool, **flags: Any)
     scores = evaluate(run, data, split, **given(flags))
     if os.environ.get("RANK", "0") != "0":
         return
-    for path, reason in scores.skipped:
-        logging.getLogger("tvlt_fast").warning("Not scored: %s: %s", path, reason)
+    warn_skipped(scores.skipped)
     results = scores.metrics | {"scored": scores.scored, "skipped": len(scores.skipped)}
     if as_json:
         click.echo(json.dumps(json_safe(results)))

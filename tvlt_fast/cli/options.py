@@ -5,11 +5,15 @@ from typing import Any
 
 import click
 
+from ..data.workers import usable_cores
 from ..tasks import TASKS
 from ..train.recipes import fields_of
 
 data_option = click.option(
     "--data", required=True, metavar="SOURCE", help="a folder of videos, a manifest, prepared shards, or demo"
+)
+workers_option = click.option(
+    "--workers", type=click.IntRange(0, 1024), default=usable_cores, help="decoding processes; by default one a core"
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="print JSON")
 

@@ -20,6 +20,11 @@ class ConsoleHandler(logging.Handler):
         )
 
 
+def warn_skipped(skipped: Iterable[tuple[str, str]]) -> None:
+    for path, reason in skipped:
+        logging.getLogger("tvlt_fast").warning("Skipped %s: %s", path, reason)
+
+
 def printable(text: str) -> str:
     """A file's name may hold control characters, which a terminal would obey."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

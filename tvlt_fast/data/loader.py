@@ -1,24 +1,22 @@
-"""Batches in order from worker processes, which are replaced when they die."""
+"""Batches, in order, from worker processes."""
 
-import collections
 import contextlib
-import gc
-import itertools
+import dataclasses
+import functools
 import logging
-import multiprocessing
-import signal
-import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 
 import torch
 
 from ..batch import Batch, ClipSettings
-from ..errors import DataError
+from .decoders import choose_decoder, reason_of
 from .manifest import Manifest
 from .reader import Reader
-from .sampling import Job, make_jobs
+from .sampling import make_jobs
+from .shards import check_serves
+from .workers import Workers
 
-MAX_RESTARTS = 8  # in a row, with no batch between them
+TOLERATED_REFUSALS = 5, 0.05  # so many batches, plus this share of all; each costs a process and a second decode
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -32,79 +30,31 @@ def load_batches(
     training: bool,
     workers: int,
     device: torch.device,
+    decoder: str = "pyav",
 ) -> Generator[Batch, None, None]:
     """A batch for each span of positions (see sampling.py), on the host. 0 workers decodes in this process."""
-    reader = Reader(manifest, settings, seed, training, workers)
+    check_serves(manifest, settings)
+    dali, packing = choose_decoder(decoder, manifest, settings, device, workers) or (None, None)
+    reader = Reader(manifest, settings, seed, training, Workers(workers))
     jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest))
-    unanswered: collections.deque[Job] = collections.deque()
-    suspects: set[int] = set()
-
-    def handed_out(again: list[Job]) -> Generator[Job, None, None]:
-        yield from again
-        for job in jobs:
-            unanswered.append(job)
-            yield job
-
-    restarts = itertools.count(1)
-    while True:
-        batches = _start(reader, handed_out(list(unanswered)), workers, device)
-        try:
-            for batch in batches:
-                if isinstance(batch, DataError):
-                    raise batch
-                unanswered.popleft()
-                restarts = itertools.count(1)
-                yield batch
-            return
-        except (RuntimeError, OSError, EOFError) as error:  # the ways in which a DataLoader reports a death
-            if "shared memory" in str(error) or "shm" in str(error):
-                raise DataError(
-                    f"/dev/shm is too small (in Docker, pass --shm-size); or use --workers 0: {error}"
-                ) from error
-            if not workers or next(restarts) > MAX_RESTARTS:
-                raise
-            _blame(reader, suspects)
-            logger.warning("A loader worker died, so the workers are being restarted: %s", str(error).splitlines()[0])
-        finally:
-            if workers:
-                batches._shutdown_workers()  # type: ignore[attr-defined]
-
-
-def _start(reader: Reader, jobs: Iterable[Job], workers: int, device: torch.device) -> Iterable[Batch | DataError]:
-    loader = torch.utils.data.DataLoader(
-        reader,
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        pin_memory=device.type == "cuda",
-        multiprocessing_context="fork" if workers else None,  # so that the manifest is shared, not copied
-        generator=torch.Generator(),  # or it would draw from the global one
-    )
-    with sparing_garbage():
-        batches = iter(loader)
-    if workers and threading.current_thread() is threading.main_thread():
-        # torch's handler would raise a worker's death wherever the trainer happens to be, even mid-save.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    return batches
-
-
-@contextlib.contextmanager
-def sparing_garbage() -> Iterator[None]:
-    """Processes forked in here never collect the parent's garbage.
-
-    An FFmpeg object that is freed waits for its threads, which a forked process lacks, and so for ever.
-    """
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _blame(reader: Reader, suspects: set[int]) -> None:
-    """A row is banned the second time that a worker dies on it; the first may have been a kill from outside."""
-    alive = {process.pid for process in multiprocessing.active_children()}
-    rows = {row for process, row in reader.busy_with.tolist() if row >= 0 and process not in alive}
-    reader.banned |= rows & suspects
-    suspects |= rows
-    reader.busy_with = torch.full_like(reader.busy_with, -1).share_memory_()
+    refusals, warn_once = 0, functools.cache(logger.warning)
+    # Lazy, so that jobs stop asking for packets once DALI is given up.
+    orders = ((job, packing) for job in jobs)
+    reads = reader.workers.map(lambda order: reader.read(*order), orders, pin_memory=device.type == "cuda")
+    with contextlib.closing(reads):
+        for count, read in enumerate(reads):
+            for reason in read.unfit:
+                warn_once("Decoding some files with PyAV: %s", reason)
+            try:
+                decoded = dali.frames(list(read.packed.values())) if dali and read.packed else []
+            except RuntimeError as error:
+                if (refusals := refusals + 1) == 1:
+                    logger.warning("Decoding some files with PyAV: %s", reason_of(error))
+                if refusals > TOLERATED_REFUSALS[0] + TOLERATED_REFUSALS[1] * count:
+                    packing = None
+                    warn_once("Decoding with PyAV from now on: DALI has refused too many files")
+                spare = dataclasses.replace(reader, workers=Workers(min(workers, 1)))
+                (read,), decoded = spare.workers.map(spare.read, [read.job]), []
+            for place, frames in zip(read.packed, decoded, strict=True):
+                read.batch.video.numpy()[place, : len(frames)] = frames
+            yield read.batch

@@ -14,11 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
-from ..media.segment import Segment
+from ..media.segment import Segment, Stored
 from .tables import ROW, read_table
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
 _TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
 
 
@@ -54,18 +55,19 @@ class Manifest:
         return len(self.table)
 
     def has(self, column: str) -> bool:
-        return column in self.table.column_names
+        return self.table.schema.get_field_index(column) >= 0
 
     def cell(self, row: int, column: str) -> Any:
         return self.table[column][row].as_py() if self.has(column) else None
 
     def segment(self, row: int) -> Segment:
         video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
-        segment = Segment(str(self.root / video), audio and str(self.root / audio), start or 0.0, end)
-        if not self.has("shard_offset"):
-            return segment
-        byte_range = self.cell(row, "shard_offset"), self.cell(row, "shard_size")
-        return dataclasses.replace(segment, byte_range=byte_range, frame_period=self.cell(row, "shard_frame_period"))
+        stored = Stored(*(self.cell(row, column) for column in STORED_COLUMNS)) if self.is_prepared else None
+        return Segment(str(self.root / video), audio and str(self.root / audio), start or 0.0, end, stored)
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.has(STORED_COLUMNS[0])
 
     @property
     def sources(self) -> pa.ChunkedArray:

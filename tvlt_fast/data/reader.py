@@ -1,62 +1,97 @@
 """What a loader worker does: decode one job's clips and put them together as a batch."""
 
 import dataclasses
-import os
-import signal
+from typing import Self
 
+import av
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..batch import Batch, ClipInfo, ClipSettings
 from ..errors import DataError, MediaError
-from ..media.picture import SIZE
+from ..media import dali
+from ..media.picture import Canvas
 from ..media.segment import OpenSegment
 from ..media.speech import speech_spans
 from .manifest import Manifest
 from .sampling import Job, partner_position, position_random
+from .workers import Workers
 
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
-DECODE_SECONDS = 120  # after which a decoder counts as hung
+
+
+def canvas_of(settings: ClipSettings) -> Canvas:
+    return Canvas(settings.frame_height, settings.frame_width, settings.letterbox)
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """Which videos a worker leaves encoded, for DALI."""
+
+    codecs: tuple[str, ...]
+    bt709: bool
+
+    def pack(self, segment: OpenSegment, times: list[float], settings: ClipSettings) -> dali.Packed:
+        if segment.is_still:
+            raise dali.Unfit("images are not given to DALI")
+        try:
+            return dali.pack(segment.picture, times, canvas_of(settings), self.codecs, self.bt709)
+        except av.FFmpegError as error:
+            raise dali.Unfit(f"the packets cannot be copied: {error.strerror}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    job: Job
+    batch: Batch
+    packed: dict[int, dali.Packed]  # the rows of the batch's video that have yet to be decoded
+    unfit: set[str]  # why others were decoded here all the same
+
+    def pin_memory(self) -> Self:
+        return dataclasses.replace(self, batch=self.batch.pin_memory())
 
 
 @dataclasses.dataclass(frozen=True)
 class _Decoded:
     info: ClipInfo
-    frames: np.ndarray
+    frames: np.ndarray | dali.Packed
     waveform: np.ndarray | None
+    unfit: str | None
 
 
-class Reader(torch.utils.data.Dataset):
+@dataclasses.dataclass(frozen=True)
+class Reader:
     """In training, windows are random and another row stands in for an unreadable one, so batches stay full.
     In evaluation, windows are central and an unreadable row is left out.
     """
 
-    def __init__(self, manifest: Manifest, settings: ClipSettings, seed: int, training: bool, workers: int) -> None:
-        self.manifest, self.settings, self.seed, self.training = manifest, settings, seed, training
-        self.banned: set[int] = set()  # rows that crash or hang the decoder
-        self.busy_with = torch.full((workers, 2), -1).share_memory_()  # each worker's process id and row
+    manifest: Manifest
+    settings: ClipSettings
+    seed: int
+    training: bool
+    workers: Workers
 
-    def __getitem__(self, job: Job) -> Batch | DataError:
-        """The error is returned, not raised, as the DataLoader would wrap its message in a traceback."""
+    def read(self, job: Job, packing: Packing | None = None) -> Read:
         skipped: list[tuple[str, str]] = []
-        try:
-            # A borrowed partner's failures are reported by the batch that it belongs to.
-            decoded = {
-                position: clip
-                for position, row in job.rows.items()
-                if (clip := self._fill(position, row, skipped if position in job.positions else []))
-            }
-        except DataError as error:
-            return error
-        return self._collate(job, decoded, skipped)
+        # A borrowed partner's failures are reported by the batch that it belongs to.
+        decoded = {
+            position: clip
+            for position, row in job.rows.items()
+            if (clip := self._fill(position, row, packing, skipped if position in job.positions else []))
+        }
+        packed = {at: clip.frames for at, clip in enumerate(decoded.values()) if isinstance(clip.frames, dali.Packed)}
+        unfit = {clip.unfit for clip in decoded.values() if clip.unfit}
+        return Read(job, self._collate(job, decoded, skipped), packed, unfit)
 
-    def _fill(self, position: int, row: int, skipped: list[tuple[str, str]]) -> _Decoded | None:
+    def _fill(
+        self, position: int, row: int, packing: Packing | None, skipped: list[tuple[str, str]]
+    ) -> _Decoded | None:
         random, count = position_random(self.seed, position), len(self.manifest)
         rows = [row]
         for attempt, row in enumerate(rows):
             try:
-                return self._decode_watched(row, random)
+                return self._decode(row, random, packing)
             except MediaError as error:
                 skipped.append((error.path, error.reason))
             if not self.training:
@@ -68,31 +103,23 @@ class Reader(torch.utils.data.Dataset):
             f"{self.manifest.name}: all {len(rows)} rows tried are unreadable, such as {': '.join(skipped[-1])}"
         )
 
-    def _decode_watched(self, row: int, random: np.random.Generator) -> _Decoded:
-        """A worker says which row it has in hand and sets an alarm, so that a crash or a hang can be blamed."""
+    def _decode(self, row: int, random: np.random.Generator, packing: Packing | None) -> _Decoded:
         # Drawn first, so that a row which fails uses as much of the generator as one which is banned.
         place, speech_draw, seed = random.random(), random.random(), int(random.integers(2**63))
-        if row in self.banned:
-            raise MediaError(self.manifest.segment(row).video, "it crashes or hangs the decoder")
-        if (worker := torch.utils.data.get_worker_info()) is None:
-            return self._decode(row, place, speech_draw, seed)
-        self.busy_with[worker.id] = torch.tensor([os.getpid(), row])
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the default ends the process, even inside C code
-        signal.alarm(DECODE_SECONDS)
-        try:
-            return self._decode(row, place, speech_draw, seed)
-        finally:
-            signal.alarm(0)
-            self.busy_with[worker.id] = -1
-
-    def _decode(self, row: int, place: float, speech_draw: float, seed: int) -> _Decoded:
-        with OpenSegment(self.manifest.segment(row)) as segment:
-            start, end = segment.window(self.settings.window_seconds, place if self.training else 0.5)
-            frames, waveform = segment.frames(start, end, self.settings.num_frames), segment.waveform(start, end)
+        settings, wanted = self.settings, self.manifest.segment(row)
+        with self.workers.reading(row, wanted.video), OpenSegment(wanted) as segment:
+            start, end = segment.window(settings.window_seconds, place if self.training else 0.5)
+            times, packed, unfit = segment.frame_times(start, end, settings.num_frames), None, None
+            try:
+                packed = packing and packing.pack(segment, times, settings)
+            except dali.Unfit as error:
+                unfit = str(error)
+            frames = packed or segment.frames(times, canvas_of(settings))
+            waveform = segment.waveform(start, end, settings.sample_rate) if settings.sample_rate else None
         if waveform is None:
-            return _Decoded(ClipInfo(row, seed, 0), frames, None)
-        speech = speech_spans(waveform) if speech_draw < self.settings.speech_probability else []
-        return _Decoded(ClipInfo(row, seed, len(waveform), speech=tuple(speech)), frames, waveform)
+            return _Decoded(ClipInfo(row, seed, 0), frames, None, unfit)
+        speech = speech_spans(waveform, settings.sample_rate) if speech_draw < settings.speech_probability else []
+        return _Decoded(ClipInfo(row, seed, len(waveform), speech=tuple(speech)), frames, waveform, unfit)
 
     def _collate(self, job: Job, decoded: dict[int, _Decoded], skipped: list[tuple[str, str]]) -> Batch:
         places = {position: place for place, position in enumerate(decoded)}  # the job's own clips come first
@@ -105,10 +132,12 @@ class Reader(torch.utils.data.Dataset):
             infos.append(dataclasses.replace(clip.info, partner=places[partner] if is_other_video else None))
 
         frame_counts = [len(clip.frames) for clip in decoded.values()]
-        video = _zeros((len(decoded), max(frame_counts, default=1), 3, SIZE, SIZE), torch.uint8)
+        size = self.settings.frame_height, self.settings.frame_width
+        video = _zeros((len(decoded), max(frame_counts, default=1), 3, *size), torch.uint8)
         waveforms = _zeros((len(own), max((info.samples for info in infos), default=0)), torch.float32)
         for place, clip in enumerate(decoded.values()):
-            video.numpy()[place, : len(clip.frames)] = clip.frames
+            if isinstance(clip.frames, np.ndarray):
+                video.numpy()[place, : len(clip.frames)] = clip.frames
             if place < len(own) and clip.waveform is not None:
                 waveforms.numpy()[place, : len(clip.waveform)] = clip.waveform
         return Batch(infos, video, frame_counts, waveforms, skipped)

@@ -1,27 +1,31 @@
-"""Prepared shards: WebDataset tar files of small videos that are cheap to decode. docs/data.md has the format."""
+"""Reading prepared shards: WebDataset tar files of small videos, and their index. docs/data.md has the format."""
 
 import json
 from pathlib import Path
+from typing import Any
 
+import pyarrow.compute as pc
+
+from ..batch import ClipSettings
 from ..errors import DataError
 from .manifest import Manifest
 
 FORMAT_VERSION = 1
 PLAN_FILE, INDEX_FILE = "shards.json", "index.parquet"
+FRAME_FIELDS = ("frame_height", "frame_width", "letterbox")
 
 
 def is_prepared(folder: Path) -> bool:
     return (folder / PLAN_FILE).exists()
 
 
-def read_plan(folder: Path) -> dict:
+def read_plan(folder: Path) -> dict[str, Any]:
     try:
         plan = json.loads((folder / PLAN_FILE).read_bytes())
-        version = plan["format_version"]
+        if (version := plan["format_version"]) > FORMAT_VERSION:
+            raise DataError(f"{folder} has format version {version}; upgrade tvlt-fast to read it")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{folder / PLAN_FILE} is damaged, or was not written by `tvlt-fast prepare`") from error
-    if version > FORMAT_VERSION:
-        raise DataError(f"{folder} has format version {version}; upgrade tvlt-fast to read it")
     return plan
 
 
@@ -30,3 +34,20 @@ def open_shards(folder: Path) -> Manifest:
     if not (folder / INDEX_FILE).exists():
         raise DataError(f"{folder} is only partly prepared; run the same `tvlt-fast prepare` again to finish it")
     return Manifest.read(folder / INDEX_FILE)
+
+
+def check_serves(manifest: Manifest, settings: ClipSettings) -> None:
+    """Shards keep only some frames, at one size. Raise if these clips would need others."""
+    if not manifest.is_prepared:
+        return
+    plan, advice = read_plan(manifest.root), "prepare them again with this recipe's settings, or train on the files"
+    for field in FRAME_FIELDS:
+        if plan[field] != getattr(settings, field):
+            raise DataError(f"{manifest.root} has {field} {plan[field]}, not {getattr(settings, field)}; {advice}")
+    if settings.num_frames > plan["frames_a_window"]:
+        raise DataError(
+            f"{manifest.root} keeps {plan['frames_a_window']} frames a window, not {settings.num_frames}; {advice}"
+        )
+    kept, wanted = pc.max(manifest.table["shard_frame_period"]).as_py(), settings.window_seconds / settings.num_frames
+    if kept and kept > 1.01 * wanted:
+        raise DataError(f"{manifest.root} keeps a frame every {kept:.3g} s, not every {wanted:.3g} s; {advice}")

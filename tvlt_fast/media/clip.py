@@ -34,7 +34,7 @@ def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None
     with Container(path) as file:
         require_video(file)
         start, end = (0.0, 0.0) if file.is_still else _short_enough(file, *available(file, start, end))
-        frames = torch.from_numpy(read_frames(file, frame_times(file, start, end, num_frames)))
+        frames = torch.from_numpy(read_frames(file, frame_times(start, end, 1 if file.is_still else num_frames)))
         return Clip(frames, torch.from_numpy(read_waveform(file, start, end)) if file.audio else None, start, end)
 
 
@@ -45,13 +45,14 @@ def load_waveform(path: str | PathLike, start: float = 0.0, end: float | None = 
         return torch.from_numpy(read_waveform(file, *_short_enough(file, *available(file, start, end))))
 
 
-def frame_times(file: Container, start: float, end: float, count: int) -> list[float]:
-    return [0.0] if file.is_still else [start + i * (end - start) / count for i in range(count)]
+def frame_times(start: float, end: float, count: int) -> list[float]:
+    return [start + i * (end - start) / count for i in range(count)]
 
 
 def require_video(file: Container) -> None:
     if file.video is None:
         raise file.error("it has no video stream")
+    file.decoder(file.video)  # checks the limits before any packet is read
 
 
 def require_audio(file: Container) -> None:
@@ -65,8 +66,8 @@ def available(file: Container, start: float, end: float | None, partial: bool = 
         raise ValueError(f"a window needs 0 <= start < end, not start={start} and end={end}")
     last = file.duration
     if start >= last or (end is not None and end > last and not partial):
-        if file.promised_duration > last:
-            raise file.error(f"it is truncated: its data ends at {last:.2f} s of {file.promised_duration:.2f} s")
+        if file.truncation:
+            raise file.error(file.truncation)
         if start >= last:
             raise file.error(f"the window starts at {start:g} s, and the file ends at {last:.2f} s")
     return start, last if end is None else min(end, last)

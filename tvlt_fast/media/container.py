@@ -14,7 +14,9 @@ from av.stream import Discard, Disposition
 
 from ..errors import MediaError
 
-MAX_PIXELS = 2**28  # 16,384 x 16,384
+MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS = 16_384**2, 8_192**2
+MAX_CHANNELS = 64
+SAMPLE_RATES = range(1_000, 768_001)
 
 
 class Container:
@@ -23,6 +25,8 @@ class Container:
     def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None) -> None:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
         self.name, path = os.fspath(path), Path(path).absolute()
+        if byte_range:
+            self.name += f" at byte {byte_range[0]}"
         with self.reporting():
             size = path.stat().st_size
             if not path.is_file():
@@ -76,10 +80,20 @@ class Container:
         if decoder is None:
             raise self.error(f"FFmpeg has no decoder for its {stream.type} stream")
         if not decoder.is_open:
-            if stream.type == "video" and not 0 < decoder.width * decoder.height <= MAX_PIXELS:
-                raise self.error(f"its frames are {decoder.width} x {decoder.height}; the limit is {MAX_PIXELS} pixels")
+            self._check_limits(decoder)
             decoder.thread_count = 1  # loaders run a process a core, and FFmpeg's threads can deadlock after a fork
         return decoder
+
+    def _check_limits(self, decoder: Any) -> None:
+        if decoder.type == "video":
+            limit = MAX_IMAGE_PIXELS if self.is_still else MAX_VIDEO_PIXELS
+            if not 0 < decoder.width * decoder.height <= limit:
+                raise self.error(f"its frames are {decoder.width} x {decoder.height}; the limit is {limit:,} pixels")
+        elif decoder.channels > MAX_CHANNELS:
+            raise self.error(f"its sound has {decoder.channels} channels; the limit is {MAX_CHANNELS}")
+        elif decoder.sample_rate not in SAMPLE_RATES:
+            limits = f"{SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} Hz"
+            raise self.error(f"its sound is sampled at {decoder.sample_rate:,} Hz; the limits are {limits}")
 
     @functools.cached_property
     def _main(self) -> Any:
@@ -105,7 +119,13 @@ class Container:
         return float(max(shown, shown if stream.start_time is None else stream.start_time) * stream.time_base)
 
     def seconds(self, stream: Any, stamp: int) -> float:
-        return stamp * stream.time_base.numerator / stream.time_base.denominator - self.origin
+        numerator, denominator = self._time_bases[stream.index]
+        return stamp * numerator / denominator - self.origin
+
+    @functools.cached_property
+    def _time_bases(self) -> dict[int, tuple[int, int]]:
+        """PyAV makes a new Fraction at each access, which for every packet adds up."""
+        return {each.index: each.time_base.as_integer_ratio() for each in (self.video, self.audio) if each}
 
     @functools.cached_property
     def duration(self) -> float:
@@ -119,7 +139,12 @@ class Container:
         return duration
 
     @property
-    def promised_duration(self) -> float:
+    def truncation(self) -> str | None:
+        if (promised := self._promised_duration()) > self.duration:
+            return f"it is truncated: its data ends at {self.duration:.2f} s of {promised:.2f} s"
+        return None
+
+    def _promised_duration(self) -> float:
         """What the header says, if that is over a second more than there is; otherwise `duration`."""
         stream = self._main
         if stream.frames and stream.duration:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .container import Container
-from .picture import Framing
+from .picture import SQUARE, Canvas, Framing
 
 SEEK_GAP = 10.0  # seconds between two wanted frames beyond which a seek beats reading on
 STRETCH = 60.0  # the most seconds of packets held in memory at once
@@ -23,9 +23,9 @@ class Run:
     shown: list[int]
 
 
-def read_frames(file: Container, times: Sequence[float]) -> np.ndarray:
-    """uint8 [len(times), 3, 224, 224], for times in rising order."""
-    framing, pictures = Framing(file), []
+def read_frames(file: Container, times: Sequence[float], canvas: Canvas = SQUARE) -> np.ndarray:
+    """uint8 [len(times), 3, height, width], for times in rising order."""
+    framing, pictures = Framing(file, canvas), []
     for frame, repeats in itertools.groupby(_frames_at(file, times)):
         if frame.is_corrupt:
             raise file.error("a frame is damaged")
@@ -38,7 +38,7 @@ def _frames_at(file: Container, times: Sequence[float]) -> Iterator[Any]:
     if file.is_still:
         yield from _first(file, file.av.decode(file.video), len(times))
         return
-    for stretch in _stretches(times):
+    for stretch in stretches(times):
         runs = plan_runs(file, stretch)
         frames = [frame for run in runs or [] for frame in _decode_run(decoder, run)]
         # Not every packet is one frame: some are fields, and some are never shown.
@@ -51,7 +51,7 @@ def _first(file: Container, frames: Iterator[Any], count: int) -> list[Any]:
     return [frame] * count
 
 
-def _stretches(times: Sequence[float]) -> Iterator[list[float]]:
+def stretches(times: Sequence[float]) -> Iterator[list[float]]:
     stretch: list[float] = []
     for time in times:
         if stretch and (time - stretch[-1] > SEEK_GAP or time - stretch[0] > STRETCH):

@@ -10,7 +10,19 @@ import numpy as np
 from .clip import available, frame_times, require_audio, require_video
 from .container import Container
 from .frames import read_frames
-from .sound import read_waveform
+from .picture import SQUARE, Canvas
+from .sound import SAMPLE_RATE, read_waveform
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """How a prepared video lies in its shard."""
+
+    offset: int
+    size: int
+    seconds: float
+    frame_period: float  # only frames this far apart were kept; 0 for an image
+    gain: float  # what its sound was multiplied by, to fit 16 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,21 +31,26 @@ class Segment:
     audio: str | None = None  # a separate file on the same clock, used instead of the video's own sound
     start: float = 0.0
     end: float | None = None
-    byte_range: tuple[int, int] | None = None  # where the video lies within a shard
-    frame_period: float | None = None  # a shard keeps frames this far apart, so windows start on one of them
+    stored: Stored | None = None
 
 
 class OpenSegment:
     """Each file is opened once, for both picture and sound. `start` and `end` bound the part that decodes."""
 
     def __init__(self, segment: Segment) -> None:
-        self._period = segment.frame_period
+        self._stored = stored = segment.stored
         with contextlib.ExitStack() as files:
-            self.picture = files.enter_context(Container(segment.video, segment.byte_range))
+            self.picture = files.enter_context(
+                Container(segment.video, (stored.offset, stored.size) if stored else None)
+            )
             require_video(self.picture)
+            self.is_still = stored.frame_period == 0 if stored else self.picture.is_still
             self.sound = self.picture if self.picture.audio else None
-            with self.picture.reporting():
-                spans = [] if self.picture.is_still else [available(self.picture, segment.start, segment.end, True)]
+            spans = []
+            if stored:
+                spans.append((segment.start, segment.end or stored.seconds))
+            elif not self.is_still:
+                spans.append(available(self.picture, segment.start, segment.end, True))
             if segment.audio:
                 self.sound = files.enter_context(Container(segment.audio))
                 require_audio(self.sound)
@@ -51,20 +68,28 @@ class OpenSegment:
         """The whole segment if it is short enough; else `place` slides the window from 0, first, to 1, last."""
         slack = max(self.end - self.start - seconds, 0)
         offset = place * slack
-        if self._period:
-            offset = min(math.floor(place * (slack // self._period + 1)), slack // self._period) * self._period
+        if self._stored and (period := self._stored.frame_period):  # start on a frame that was kept
+            offset = min(math.floor(place * (slack // period + 1)), slack // period) * period
         return self.start + offset, min(self.start + offset + seconds, self.end)
 
-    def consecutive_windows(self, seconds: float) -> list[tuple[float, float]]:
-        count = max(math.ceil((self.end - self.start) / seconds - 1e-3), 1)  # no last window of a few samples
-        return [(self.start + i * seconds, min(self.start + (i + 1) * seconds, self.end)) for i in range(count)]
+    def frame_times(self, start: float, end: float, count: int) -> list[float]:
+        times = [0.0] if self.is_still else frame_times(start, end, count)
+        if self._stored and (period := self._stored.frame_period):
+            return [time + period / 2 for time in times]  # the nearest frame that was kept, not the last one before
+        return times
 
-    def frames(self, start: float, end: float, count: int) -> np.ndarray:
+    def frames(self, times: list[float], canvas: Canvas = SQUARE) -> np.ndarray:
         with self.picture.reporting():
-            return read_frames(self.picture, frame_times(self.picture, start, end, count))
+            return read_frames(self.picture, times, canvas)
 
-    def waveform(self, start: float, end: float) -> np.ndarray | None:
+    def waveform(self, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray | None:
         if self.sound is None:
             return None
         with self.sound.reporting():
-            return read_waveform(self.sound, start, end)
+            waveform = read_waveform(self.sound, start, end, rate)
+        return waveform / self._stored.gain if self._stored and self._stored.gain != 1 else waveform
+
+
+def consecutive_windows(start: float, end: float, seconds: float) -> list[tuple[float, float]]:
+    count = max(math.ceil((end - start) / seconds - 1e-3), 1)  # no last window of a few samples
+    return [(start + i * seconds, min(start + (i + 1) * seconds, end)) for i in range(count)]

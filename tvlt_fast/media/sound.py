@@ -1,4 +1,4 @@
-"""A window of a file's sound: mono, 44.1 kHz, placed on the file's clock by its timestamps."""
+"""A window of a file's sound: mono, resampled, and placed on the file's clock by its timestamps."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +14,11 @@ MARGIN = 0.02  # seconds beyond the window that the resampler's filter reaches i
 MAX_JITTER = 0.03  # timestamps further than this from the running count mean a gap or an overlap
 
 
-def read_waveform(file: Container, start: float, end: float) -> np.ndarray:
+def read_waveform(file: Container, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray:
     """float32 samples. Where the track has nothing, because it starts late or has a gap, there is silence."""
-    waveform = np.zeros(max(round((end - start) * SAMPLE_RATE), 1), np.float32)
+    waveform = np.zeros(max(round((end - start) * rate), 1), np.float32)
     for time, piece in _unbroken_pieces(file, start - LEAD_IN, end + MARGIN):
-        samples, at = _mono(piece), round((time - start) * SAMPLE_RATE)
+        samples, at = _mono(piece, rate), round((time - start) * rate)
         first, last = max(at, 0), min(at + len(samples), len(waveform))
         if first < last:
             waveform[first:last] = samples[first - at : last - at]
@@ -60,12 +60,12 @@ def _decode(file: Container, start: float, end: float) -> Iterator[Any]:
         yield from decoder.decode(each)
 
 
-def _mono(piece: Any) -> np.ndarray:
+def _mono(piece: Any, rate: int) -> np.ndarray:
     """The plain mean of the channels, as the authors took it; FFmpeg's own downmix weights them."""
-    resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, threads=1)
+    resampler = av.AudioResampler("flt", rate=rate, threads=1)
     parts = [*resampler.resample(piece), *resampler.resample(None)]
     if not parts:
         return np.zeros(0, np.float32)
     channels = piece.layout.nb_channels
     interleaved = np.concatenate([part.to_ndarray().reshape(-1, channels) for part in parts])
-    return interleaved @ np.full(channels, 1 / channels, np.float32)
+    return interleaved[:, 0] if channels == 1 else interleaved @ np.full(channels, 1 / channels, np.float32)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 import tvlt_kernels as ops
 from tvlt_kernels.tensors import Lengths
 
+from ..batch import ClipSettings
 from ..errors import SettingError
 from ..settings import Settings, setting
 from . import heads, weights
 from .decoder import Decoder
-from .patches import FRAME_PATCHES, VIDEO_PATCH, PatchEmbedding, Patches, interleave, learned
+from .patches import FRAME_PATCHES, FRAME_SIZE, VIDEO_PATCH, PatchEmbedding, Patches, interleave, learned
 from .transformer import Transformer
 
 
@@ -82,10 +83,12 @@ class Tvlt(nn.Module):
         """Write model.safetensors and config.json, with any `extras`, into `folder`, which must hold neither."""
         weights.write(folder, dataclasses.asdict(self.config), self.state_dict(), **extras)
 
-    def check_fits(self, frames: int, samples: int) -> None:
-        """Raise unless the model has positions for clips of this size."""
-        self._check_frames(frames)
-        self._check_mel_frames(ops.count_mel_frames(samples))
+    def check_fits(self, clips: ClipSettings) -> None:
+        """Raise unless the model can take such clips."""
+        if (clips.frame_height, clips.frame_width, clips.sample_rate) != (FRAME_SIZE, FRAME_SIZE, ops.SAMPLE_RATE):
+            raise SettingError(f"TVLT takes frames of {FRAME_SIZE} x {FRAME_SIZE} and sound at {ops.SAMPLE_RATE} Hz")
+        self._check_frames(clips.num_frames)
+        self._check_mel_frames(ops.count_mel_frames(clips.window_samples))
 
     def match(self, video: Tensor, mel: Tensor, mel_lengths: Lengths, frame_counts: Lengths | None = None) -> Tensor:
         """For each clip, the logit that its sound belongs to its frames.

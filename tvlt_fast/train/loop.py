@@ -19,6 +19,7 @@ from ..batch import Batch
 from ..data.loader import load_batches
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
+from ..data.shards import check_serves
 from ..data.source import open_source, split_for_training
 from ..errors import DataError, RunError
 from . import checkpoints, run_folder
@@ -31,6 +32,7 @@ from .recipes import Recipe
 from .step import Stepper, means_of
 
 TOLERATED_FILES = 20  # so many may be unreadable however few there are
+TELLING_READS = 1000  # a share of fewer could be bad luck
 
 logger = logging.getLogger("tvlt_fast")
 Report = Callable[[dict[str, Any]], None]
@@ -52,6 +54,8 @@ def train(
             raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.count} ranks without a clip")
         manifest = open_source(data)
         training, validation = split_for_training(manifest, settings.validation_share, settings.seed)
+
+        check_serves(manifest, recipe.clips)
 
         def claim() -> tuple[Path | None, bool]:
             with run_folder.writing_to(run):
@@ -106,11 +110,19 @@ class _Loop:
         self.logs: Logs | None = None
         self.unreadable: set[str] = ranks.by_leader(self._open_logs)
         self.newly_unreadable: dict[str, str] = {}
+        self.reads = self.failed_reads = 0
         self.meter = Meter(self.stepper)
         spans = (span for step in range(self.step, self.settings.steps) for span in self._spans(step))
         workers, seed = ranks.loader_workers(self.settings.workers), self.settings.seed
         self.batches = load_batches(
-            training, spans, recipe.clips, seed=seed, training=True, workers=workers, device=ranks.device
+            training,
+            spans,
+            recipe.clips,
+            seed=seed,
+            training=True,
+            workers=workers,
+            device=ranks.device,
+            decoder=self.settings.decoder,
         )
 
     def close(self) -> None:
@@ -132,6 +144,8 @@ class _Loop:
                     break
                 batch = ahead.popleft()
                 self.newly_unreadable |= {path: why for path, why in batch.skipped if path not in self.unreadable}
+                self.reads += len(batch.clips) + len(batch.skipped)
+                self.failed_reads += len(batch.skipped)
                 self.stepper.accumulate(batch, counts)
                 self._fetch(ahead)
             if self.ranks.any(bool(stop)):  # the unfinished step is dropped, and redone on resuming
@@ -193,13 +207,18 @@ class _Loop:
                 f"the loss or gradient was not finite in {streak} steps in a row, up to step {self.step}. None of them "
                 "changed the weights. Start a new run with a lower --learning-rate, with --init set to this one"
             )
-        if len(self.unreadable) > max(self.settings.max_unreadable * len(self.training), TOLERATED_FILES):
+        self._check_unreadable()
+        return row
+
+    def _check_unreadable(self) -> None:
+        failed, tried = self.ranks.sum_(torch.tensor([self.failed_reads, self.reads])).tolist()
+        is_telling = len(self.unreadable) > TOLERATED_FILES and tried >= min(len(self.training), TELLING_READS)
+        if is_telling and failed > self.settings.max_unreadable * tried:
             self._save(None)
             raise DataError(
-                f"{len(self.unreadable)} files are unreadable, in {len(self.training)} rows; {self.run / SKIPPED_FILE} "
-                "says why. Mend them, or raise --max-unreadable"
+                f"{len(self.unreadable)} files are unreadable, and {failed / tried:.0%} of the reads have failed; "
+                f"{self.run / SKIPPED_FILE} says why. Mend them, or raise --max-unreadable"
             )
-        return row
 
     def _record_unreadable(self) -> None:
         reasons = {path: why for part in self.ranks.gather(self.newly_unreadable) for path, why in part.items()}

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..data.workers import usable_cores
 from ..errors import RunError, TvltError
 
 TIMEOUT = datetime.timedelta(minutes=20)  # the longest wait for a rank that hangs; one that dies ends the job at once
@@ -56,7 +57,7 @@ class Ranks:
 
     def loader_workers(self, asked: int) -> int:
         """By default this rank's share of the cores, less one for itself."""
-        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return asked if asked >= 0 else min(max(cores - 1, 1), 32 if self.device.type == "cuda" else 4)
 
 

@@ -27,9 +27,15 @@ class TrainSettings(Settings):
     recompute: bool = setting(False, "save memory by running each block again in the backward", resumable=True)
     device: str = setting("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"), resumable=True)
     workers: int = setting(-1, "loader processes a GPU; -1 shares out the cores", low=-1, high=1024, resumable=True)
+    decoder: str = setting(
+        "auto",
+        "auto takes DALI on a GPU if it matches PyAV and is faster",
+        choices=("auto", "dali", "pyav"),
+        resumable=True,
+    )
     validation_share: float = setting(0.01, "the share of videos held out where no split is given", high=0.5)
     max_unreadable: float = setting(
-        0.25, "stop once this share of the files, and over 20, fail", high=1, resumable=True
+        0.25, "stop once this share of the reads, and over 20 files, fail", high=1, resumable=True
     )
     max_bad_steps: int = setting(20, "stop after this many non-finite steps in a row", low=1, resumable=True)
     log_every: int = setting(10, "steps between rows of metrics", low=1, resumable=True)
@@ -116,7 +122,7 @@ class Recipe:
             model = task.model_class(task.config_class(**self.model))
         if self.training.precision == "fp8" and (model.config.width % 16 or model.config.decoder_width % 16):
             raise SettingError("fp8 needs width and decoder_width to be multiples of 16")
-        model.check_fits(self.clips.num_frames, self.clips.window_samples)
+        model.check_fits(self.clips)
         return task(model, self.task)
 
 

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.media.support import picture, write_video
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Five videos whose frame numbers start at 0, 100, ..., 400, and an empty file."""
+    folder = tmp_path_factory.mktemp("videos")
+    for video in range(5):
+        write_video(
+            folder / f"{video}.mkv", audio="flac", draw=lambda number, video=video: picture(100 * video + number)
+        )
+    (folder / "bad.mp4").touch()
+    return folder

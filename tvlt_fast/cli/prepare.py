@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..data.prepare import SKIPPED_FILE, prepare
+from ..data.source import open_source
+from ..train.recipes import Recipe
+from .options import given, recipe_options, workers_option
+from .printing import progress_bar, warn_skipped
+
+SHOWN = 20
+
+
+@click.command("prepare")
+@click.argument("source")
+@click.option("--out", required=True, metavar="DIR", help="the folder for the shards")
+@click.option("--recipe", default="pretrain", show_default=True, help="the recipe whose clips the shards must serve")
+@recipe_options("num_frames", "window_samples")
+@workers_option
+def command(source: str, out: str, recipe: str, workers: int, **flags: Any) -> None:
+    """Decode SOURCE once, into shards that are far cheaper to train from. Repeat the command to carry on."""
+    settings, manifest = Recipe.load(recipe, **given(flags)).clips, open_source(source)
+    with progress_bar() as bar:
+        line = bar.add_task("", total=len(manifest))
+        outcome = prepare(manifest, out, settings, workers, lambda done: bar.update(line, completed=done))
+    warn_skipped([(each["file"], each["reason"]) for each in outcome.skipped[:SHOWN]])
+    listed = f", as listed in {Path(out, SKIPPED_FILE)}" if outcome.skipped else ""
+    click.echo(f"{out} holds {outcome.rows} rows; {len(outcome.skipped)} were skipped{listed}.")
