@@ -53,9 +53,10 @@ def ceilings():
 def timed(benchmark):
     """Time `work` as `contender` in `group`. Give its `flops` or `traffic` in bytes to get a rate."""
 
-    def time(work, group, contender, *, flops=None, traffic=None, items=None, rounds=None):
+    def time(work, group, contender, *, flops=None, traffic=None, items=None, rounds=None, warm_up=2):
         benchmark.group, benchmark.extra_info["contender"] = group, contender
-        work(), work()  # compilation and the trial are not timed
+        for _ in range(warm_up):  # compilation and the trial are not timed
+            work()
         result = benchmark.pedantic(work, rounds=rounds) if rounds else benchmark(work)
         if benchmark.stats:
             seconds = benchmark.stats.stats.median

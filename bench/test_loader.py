@@ -1,0 +1,186 @@
+"""Feeding the model: clips a second on one core, from files and from shards, and with DALI on a GPU."""
+
+import functools
+import itertools
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tvlt_fast import MediaError, load_clip, load_waveform
+from tvlt_fast.batch import ClipSettings
+from tvlt_fast.data.loader import load_batches
+from tvlt_fast.data.prepare import prepare
+from tvlt_fast.data.source import open_source
+from tvlt_fast.data.workers import Workers
+
+from . import media
+from .support import DEVICE, needs_gpu
+from .workload import Workload
+
+SETTINGS = ClipSettings()
+CLIPS = 8  # in each timed round
+
+
+@pytest.fixture(scope="session")
+def video(tmp_path_factory):
+    """A folder that holds one video of this height and length."""
+    loop = functools.cache(lambda height: media.write_loop(tmp_path_factory.mktemp("loop") / "loop.mp4", height))
+    return functools.cache(
+        lambda height, seconds: media.repeat(loop(height), tmp_path_factory.mktemp("video") / "video.mp4", seconds)
+    )
+
+
+@pytest.fixture(scope="session")
+def shards(video, tmp_path_factory):
+    @functools.cache
+    def prepared(height, seconds):
+        prepare(open_source(video(height, seconds)), out := tmp_path_factory.mktemp("shards"), SETTINGS, 0)
+        return out
+
+    return prepared
+
+
+@pytest.fixture(autouse=True)
+def _one_core():
+    threads, cores = torch.get_num_threads(), os.sched_getaffinity(0)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+    os.sched_setaffinity(0, cores)
+
+
+def use_cores(count):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def our_batches(source, size=CLIPS, workers=0, decoder="pyav"):
+    spans = (range(at, at + size) for at in itertools.count(0, size))
+    options = {"seed": 0, "training": True, "workers": workers, "device": DEVICE, "decoder": decoder}
+    return load_batches(open_source(source), spans, SETTINGS, **options)
+
+
+def authors_batches(path, seconds):
+    """decord, a second video for the negative, and librosa. It is lent our window of sound, as theirs is slower."""
+    decord = pytest.importorskip("decord", reason="decord is not installed")
+    librosa, random = pytest.importorskip("librosa"), np.random.default_rng(0)
+
+    def frames(start):
+        reader = decord.VideoReader(str(path), num_threads=1)
+        times = start + np.arange(SETTINGS.num_frames) * SETTINGS.window_seconds / SETTINGS.num_frames
+        whole = torch.from_numpy(reader.get_batch((times * reader.get_avg_fps()).astype(int)).asnumpy())
+        square = whole.narrow(2, (whole.shape[2] - whole.shape[1]) // 2, whole.shape[1]).permute(0, 3, 1, 2)
+        return F.interpolate(square, 224, mode="bicubic", antialias=True) / 127.5 - 1
+
+    def sample():
+        start, other = random.uniform(0, seconds - SETTINGS.window_seconds, 2)
+        waveform = load_waveform(path, start, start + SETTINGS.window_seconds).numpy()
+        mel = librosa.power_to_db(librosa.feature.melspectrogram(y=waveform - waveform.mean(), sr=44_100))
+        return frames(start), frames(other), torch.from_numpy(mel)
+
+    return (torch.utils.data.default_collate([sample() for _ in range(CLIPS)]) for _ in itertools.count())
+
+
+@pytest.mark.parametrize("contender", ["tvlt-fast files", "tvlt-fast shards", "decord + librosa"])
+@pytest.mark.parametrize(("height", "seconds"), [(360, 15), (360, 3600), (1080, 15), (1080, 3600)])
+def test_clips_a_core(timed, video, shards, height, seconds, contender):
+    if contender.endswith("shards") and (height, seconds) == (1080, 3600):
+        pytest.skip("a shard does not depend on its source's size, and this one would take many minutes to prepare")
+    if contender.startswith("tvlt-fast"):
+        batches = our_batches((shards if contender.endswith("shards") else video)(height, seconds))
+    else:
+        batches = authors_batches(video(height, seconds), seconds)
+    use_cores(1)
+    group = f"loader, one core: {height}p, {seconds} s long"
+    timed(lambda: next(batches), group, contender, items=(CLIPS, "clips"), rounds=3 if height == 1080 else 5, warm_up=1)
+
+
+@pytest.mark.parametrize("start", [2, 3582])
+def test_a_late_window_beside_an_early_one(timed, video, start):
+    path = video(360, 3600)
+    clip = timed(
+        lambda: load_clip(path, start, start + 11.9), "load_clip: 360p, 3600 s long", f"tvlt-fast at {start} s"
+    )
+    assert clip.frames.float().std() > 10
+
+
+@needs_gpu
+@pytest.mark.parametrize("decoder", ["dali", "pyav"])
+@pytest.mark.parametrize("height", [360, 1080])
+def test_nvdec_beside_four_cores(timed, video, height, decoder):
+    pytest.importorskip("nvidia.dali", reason="DALI is not installed")
+    path = video(height, 60)
+    use_cores(4)
+    batches = our_batches(path, workers=3, decoder=decoder)
+    contender = "tvlt-fast DALI" if decoder == "dali" else "PyAV"
+    work = lambda: list(itertools.islice(batches, 12))  # noqa: E731 (twice what the workers hold ready)
+    timed(work, f"loader, four cores: {height}p", contender, items=(12 * CLIPS, "clips"), rounds=3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("contender", ["tvlt-fast from shards", "resident tensors"])
+def test_training_from_shards_on_four_cores(timed, shards, tmp_path, contender):
+    index = open_source(shards(360, 3600))
+    for path in index.root.glob("shard*"):
+        (tmp_path / path.name).symlink_to(path)
+    # As rows of many videos, so that clips get negatives and the matching pass runs.
+    table = index.table.take([0] * 4096).drop_columns(["source_video", "#row"])
+    names = pa.array(map(str, range(4096)))
+    pyarrow.parquet.write_table(table.append_column("source_video", names), tmp_path / "index.parquet")
+    use_cores(4)
+    stepper, batches = Workload().stepper(DEVICE), our_batches(tmp_path, 32, workers=3)
+    if contender == "resident tensors":
+        batches = itertools.repeat(next(batches).to(DEVICE))
+
+    def steps():
+        for number, batch in zip(range(20), batches, strict=False):
+            stepper.step(number, [batch])
+
+    timed(steps, "pretraining, four cores", contender, items=(20 * 32, "clips"), rounds=3)
+
+
+def memory_mib(field):
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_opening_ten_million_rows(timed, benchmark, tmp_path, suffix):
+    rows, path = np.arange(10**7), tmp_path / f"manifest.{suffix}"
+    names = pc.binary_join_element_wise("videos/", pa.array(rows // 100).cast(pa.string()), ".mp4", "")
+    table = pa.table({"video": names, "start": rows % 100 * 4.5, "end": rows % 100 * 4.5 + 12})
+    (pyarrow.csv.write_csv if suffix == "csv" else pyarrow.parquet.write_table)(table, path)
+    manifest = timed(lambda: open_source(path), "manifest: 10 million rows", f"tvlt-fast {suffix}", rounds=3, warm_up=0)
+
+    def copied_by_a_worker(_job):
+        before = memory_mib("Private_Dirty")
+        assert all(manifest.segment(row).end for row in range(0, len(manifest), 500))
+        return memory_mib("Private_Dirty") - before
+
+    (copied,) = Workers(1).map(copied_by_a_worker, [0])
+    benchmark.extra_info["notes"] = [f"a worker copies {copied:.0f} MiB of {manifest.table.nbytes / 2**20:.0f}"]
+
+
+def test_memory_and_open_files_over_ten_thousand_decodes(timed, benchmark, video, tmp_path):
+    good, cut, text = video(360, 15), tmp_path / "cut.mp4", tmp_path / "text.mp4"
+    cut.write_bytes(good.read_bytes()[:100_000])
+    text.write_text("not a video")
+
+    def decode(count):
+        for path, start in itertools.islice(itertools.cycle([(good, 5), (cut, 10), (text, 0), (good, 99)]), count):
+            try:
+                load_clip(path, start, start + 0.1, 1)
+            except MediaError:
+                continue
+        return memory_mib("Rss"), len(os.listdir("/proc/self/fd"))
+
+    before = decode(400)
+    after = timed(lambda: decode(10_000), "10,000 decodes, three in four failing", "tvlt-fast", rounds=1, warm_up=0)
+    benchmark.extra_info["notes"] = [f"memory {after[0] - before[0]:+.1f} MiB, open files {after[1] - before[1]:+}"]
