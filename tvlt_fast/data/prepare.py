@@ -139,6 +139,7 @@ class _Writer:
         source = os.path.relpath(self.manifest.source(row), os.path.realpath(self.manifest.root))
         entry = {"row": row, "source_video": source, "source_start": segment.start}
         entry |= dict(zip(STORED_COLUMNS, dataclasses.astuple(stored), strict=True))
+        del entry["shard_offset"]  # known once it is in a shard
         cells = {name: self.manifest.cell(row, name) for name in self._kept_columns}
         with _writing_to(self.out):
             files.write_text(record, json.dumps({"cells": cells, "entry": entry}, default=str))
