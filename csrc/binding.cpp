@@ -16,9 +16,9 @@ struct Address {
   }
 };
 
-void log_mel(uintptr_t waveforms, uintptr_t lengths, int64_t clips, int64_t samples, uintptr_t workspace,
-             uintptr_t mel, std::array<uintptr_t, 6> tables, int device, uintptr_t stream) {
-  tvlt::log_mel({Address{waveforms}, Address{lengths}, clips, samples, Address{workspace}, Address{mel}},
+void log_mel(uintptr_t waveforms, uintptr_t lengths, int64_t clips, int64_t samples, bool reflects,
+             uintptr_t workspace, uintptr_t mel, std::array<uintptr_t, 6> tables, int device, uintptr_t stream) {
+  tvlt::log_mel({Address{waveforms}, Address{lengths}, clips, samples, reflects, Address{workspace}, Address{mel}},
                 {Address{tables[0]}, Address{tables[1]}, Address{tables[2]}, Address{tables[3]},
                  Address{tables[4]}, Address{tables[5]}},
                 device, Address{stream});

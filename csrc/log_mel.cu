@@ -68,10 +68,11 @@ __global__ void __launch_bounds__(kFramesPerBlock* kLanes, 4) energy_kernel(LogM
   warp.lane = threadIdx.x % kLanes;
   float* workspace = clip_workspace(p, clip);
   static_assert(kMeanParts == 2 * kLanes);
-  const float mean = warp_sum(workspace[warp.lane] + workspace[kLanes + warp.lane]) / max(length, 1);
+  const float sum = warp_sum(workspace[warp.lane] + workspace[kLanes + warp.lane]);
+  const float mean = p.reflects ? 0.0f : sum / max(length, 1);
   float* bands = frame_bands(p, clip, frame);
   float peak = 0.0f;
-  mel_frame(warp, Clip{p.waveforms + clip * p.samples, length, mean}, frame, tables, scratch[warp_id],
+  mel_frame(warp, Clip{p.waveforms + clip * p.samples, length, mean, p.reflects}, frame, tables, scratch[warp_id],
             [&](int band, float energy) {
               bands[band] = energy;
               peak = fmaxf(peak, energy);

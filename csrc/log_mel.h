@@ -12,6 +12,7 @@ struct LogMelProblem {
   const float* waveforms;  // [clips][samples]
   const int32_t* lengths;  // [clips]
   int64_t clips, samples;
+  bool reflects;     // see Clip
   float* workspace;  // [clips][kMeanParts + 1]: the partial sums, then the peak energy
   float* mel;        // [clips][1 + samples / kHop][kBands]
 };

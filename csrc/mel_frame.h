@@ -38,9 +38,15 @@ struct Clip {
   const float* samples;
   int length;
   float mean;
+  bool reflects;  // mirror its ends and keep its mean, as Hugging Face does, instead of padding with zeros
 };
 
 TVLT_INLINE float centred_sample(const Clip& clip, int at) {
+  if (clip.reflects) {
+    if (clip.length <= 1) at = 0;
+    // A clip shorter than half a frame is mirrored again and again.
+    while (clip.length > 1 && (at < 0 || at >= clip.length)) at = at < 0 ? -at : 2 * (clip.length - 1) - at;
+  }
   return at >= 0 && at < clip.length ? clip.samples[at] - clip.mean : 0.0f;
 }
 

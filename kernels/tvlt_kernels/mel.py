@@ -1,5 +1,6 @@
-"""TVLT's Mel settings, its filter bank, and the tables that the CUDA kernel reads."""
+"""The styles of Mel spectrogram, their filter banks, and the tables that the CUDA kernel reads."""
 
+import dataclasses
 import functools
 import math
 
@@ -13,18 +14,39 @@ BANDS = 128
 LANES = 32  # threads in a warp
 
 
+@dataclasses.dataclass(frozen=True)
+class Style:
+    sample_rate: int = SAMPLE_RATE
+    fft_size: int = FFT_SIZE
+    hop: int = HOP
+    bands: int = BANDS
+    lowest_hertz: float = 0.0
+    periodic_window: bool = True
+    reflects: bool = False  # keep the clip's mean and mirror its ends, instead of centring it and padding with zeros
+    decibels: bool = True  # else log(1 + 10 x), of a clip whose peak is scaled to 1
+    keeps_last_frame: bool = True
+    fill: float = -1.0  # past a clip's end
+
+
+STYLES = {
+    "tvlt": Style(),
+    "hugging-face": Style(reflects=True, keeps_last_frame=False, fill=0.0),
+    "reserve": Style(22_050, 1536, 588, 64, 20.0, periodic_window=False, reflects=True, decibels=False, fill=0.0),
+}
+
+
 def count_mel_frames(samples: int) -> int:
     return 1 + samples // HOP
 
 
-def mel_bank() -> Tensor:
+def mel_bank(style: Style) -> Tensor:
     """[bands, bins] in float64 on the CPU: triangles of equal area on Slaney's scale, as librosa's default."""
     # The scale is linear up to 15 Mel (1 kHz) and then grows by a factor of 6.4 every 27 Mel.
-    top = 15 + 27 * math.log(SAMPLE_RATE / 2 / 1000, 6.4)
-    mels = torch.linspace(0, top, BANDS + 2, dtype=torch.float64, device="cpu")
+    top = 15 + 27 * math.log(style.sample_rate / 2 / 1000, 6.4)
+    mels = torch.linspace(style.lowest_hertz * 15 / 1000, top, style.bands + 2, dtype=torch.float64, device="cpu")
     hertz = torch.where(mels < 15, mels * (1000 / 15), 1000 * 6.4 ** ((mels - 15) / 27))[:, None]
     low, centre, high = hertz[:-2], hertz[1:-1], hertz[2:]
-    bins = torch.linspace(0, SAMPLE_RATE / 2, FFT_SIZE // 2 + 1, dtype=torch.float64, device="cpu")
+    bins = torch.linspace(0, style.sample_rate / 2, style.fft_size // 2 + 1, dtype=torch.float64, device="cpu")
     triangles = torch.minimum((bins - low) / (centre - low), (high - bins) / (high - centre)).clamp(min=0)
     return triangles * 2 / (high - low)
 
@@ -39,7 +61,7 @@ def kernel_tables(device: torch.device) -> tuple[Tensor, ...]:
     with torch.device("cpu"):
         steps = torch.arange(FFT_SIZE // 4, dtype=torch.float64)
         first_bins, first_taps, taps = [], [0], []
-        for group in mel_bank().split(LANES):  # a warp works on 32 bands at once, all as wide as the widest
+        for group in mel_bank(Style()).split(LANES):  # a warp works on 32 bands at once, all as wide as the widest
             used = group > 0
             span = int(used.sum(1).max())
             first = used.int().argmax(1).clamp(max=group.shape[1] - span)

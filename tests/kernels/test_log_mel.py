@@ -43,12 +43,17 @@ def host_library(tmp_path_factory):
 
 
 class Clip(ctypes.Structure):
-    _fields_ = (("samples", ctypes.c_void_p), ("length", ctypes.c_int), ("mean", ctypes.c_float))
+    _fields_ = (
+        ("samples", ctypes.c_void_p),
+        ("length", ctypes.c_int),
+        ("mean", ctypes.c_float),
+        ("reflects", ctypes.c_bool),
+    )
 
 
-def on_host(library, waveform, backwards=False):
+def on_host(library, waveform, backwards=False, reflects=False):
     mel = torch.full((1 + len(waveform) // 512, 128), torch.nan)
-    clip = Clip(waveform.data_ptr(), len(waveform), waveform.mean())
+    clip = Clip(waveform.data_ptr(), len(waveform), 0 if reflects else waveform.mean(), reflects)
     tables = (ctypes.c_void_p * 6)(*(table.data_ptr() for table in kernel_tables(torch.device("cpu"))))
     library.one_clip(ctypes.byref(clip), tables, ctypes.c_bool(backwards), ctypes.c_void_p(mel.data_ptr()))
     return mel
@@ -89,6 +94,33 @@ def test_empty_input_strides_and_autocast():
     expected, _ = log_mel(waveforms.contiguous(), [3000, 700])
     with torch.autocast(DEVICE.type, torch.bfloat16):
         torch.testing.assert_close(log_mel(waveforms, torch.tensor([3000, 700], device=DEVICE))[0], expected)
+
+
+@pytest.mark.usefixtures("backend")
+def test_hugging_faces_style_matches_their_feature_extractor(host_library):
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    if not hasattr(transformers, "TvltFeatureExtractor"):
+        pytest.skip("transformers 5 has no TVLT")
+    clips = [sound(length, gain) for length, gain in [(512, 1), (700, 1), (1025, 1), (9000, 1e-2), (20_000, 30)]]
+    expected = transformers.TvltFeatureExtractor()([each.numpy() for each in clips], "pt", sampling_rate=44_100)
+    padded = torch.nn.utils.rnn.pad_sequence(clips, batch_first=True, padding_value=torch.nan)
+    mel, lengths = log_mel(padded.to(DEVICE), [len(each) for each in clips], style="hugging-face")
+    assert lengths.tolist() == [1, 1, 2, 17, 39]
+    torch.testing.assert_close(mel.cpu(), expected["audio_values"][:, 0, :39], atol=1e-3, rtol=0)
+    for clip, row, length in zip(clips, expected["audio_values"], lengths, strict=True):
+        torch.testing.assert_close(on_host(host_library, clip, reflects=True)[:-1], row[0, :length], atol=1e-3, rtol=0)
+
+
+def test_reserves_style_matches_librosa():
+    clips = sound(110_250, 0.1), sound(5000, 3)
+    padded = torch.nn.utils.rnn.pad_sequence(clips, batch_first=True, padding_value=torch.nan)
+    mel, lengths = log_mel(padded.to(DEVICE), [110_250, 5000], style="reserve")
+    assert lengths.tolist() == [188, 9]
+    settings = {"sr": 22_050, "n_fft": 1536, "hop_length": 588, "n_mels": 64, "fmin": 20, "pad_mode": "reflect"}
+    for row, frames, clip in zip(mel.cpu(), lengths, clips, strict=True):
+        energy = librosa.feature.melspectrogram(y=(clip / clip.abs().max()).numpy(), window=np.hanning, **settings)
+        np.testing.assert_allclose(row[:frames], np.log1p(10 * energy.T), atol=1e-3)
+        assert not row[frames:].any()
 
 
 def test_waveforms_get_a_gradient_when_they_ask_for_one():

@@ -24,7 +24,7 @@ SMALL = {
 PUBLIC = {
     "add_layer_norm": lambda *arguments: tvlt_kernels.add_layer_norm(*arguments[:6]),
     "attention": lambda qkv, _q, bounds, _b, longest, _l: tvlt_kernels.attention(qkv, bounds, longest),
-    "log_mel": lambda waveforms, lengths: tvlt_kernels.log_mel(waveforms, lengths)[0],
+    "log_mel": lambda *arguments: tvlt_kernels.log_mel(*arguments)[0],
     "masked_mse": lambda guess, source, index, heights, size: tvlt_kernels.masked_mse(
         guess, source, index, size, heights
     ),
@@ -50,8 +50,9 @@ def assert_same(got, expected):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=needs_gpu) if OPS[name].extension else name for name in OPS])
 def test_opcheck(name):
     tiles = json.dumps(default_tiles(name, SMALL[name], 86))
-    settings = {"log_mel": (), "mlp": (True, tiles)}.get(name, (tiles,))
-    report = torch.library.opcheck(getattr(torch.ops.tvlt_kernels, name), (*example(name), *settings))
+    settings = {"log_mel": (False,), "mlp": (True, tiles)}.get(name, (tiles,))
+    tensors = [each for each in example(name) if not isinstance(each, str)]
+    report = torch.library.opcheck(getattr(torch.ops.tvlt_kernels, name), (*tensors, *settings))
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -12,7 +12,7 @@ EXTENSION = "tvlt_kernels._cuda"
 
 
 @registered
-def log_mel(waveforms: Tensor, lengths: Tensor) -> Tensor:
+def log_mel(waveforms: Tensor, lengths: Tensor, reflects: bool) -> Tensor:
     clips, samples = waveforms.shape
     mel = waveforms.new_empty((clips, count_mel_frames(samples), BANDS), dtype=torch.float32)
     if is_traced(waveforms):
@@ -25,7 +25,7 @@ def log_mel(waveforms: Tensor, lengths: Tensor) -> Tensor:
     tables = [table.data_ptr() for table in kernel_tables(waveforms.device)]
     with torch.cuda.device_of(waveforms):
         extension.log_mel(
-            waveforms.data_ptr(), lengths.data_ptr(), clips, samples, workspace.data_ptr(), mel.data_ptr(),
+            waveforms.data_ptr(), lengths.data_ptr(), clips, samples, reflects, workspace.data_ptr(), mel.data_ptr(),
             tables, waveforms.device.index, torch.cuda.current_stream().cuda_stream,
         )  # fmt: skip
     return mel

@@ -1,8 +1,9 @@
-"""Packed attention in PyTorch, one sequence at a time.
+"""Packed attention in PyTorch, sequence by sequence.
 
 Its loop depends on tensor values, which torch.compile cannot trace, so there it runs inside an opaque op.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -22,11 +23,19 @@ def reference(packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_querie
 
 
 def _each_sequence(q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor) -> Tensor:
-    query_counts, key_counts = cu_queries.diff().tolist(), cu_keys.diff().tolist()
+    sizes = zip(cu_queries.diff().tolist(), cu_keys.diff().tolist(), strict=True)
+    runs = [(len(list(run)), *size) for size, run in itertools.groupby(sizes)]  # neighbours of one size share a call
+    query_counts, key_counts = ([count * size[at] for count, *size in runs] for at in (0, 1))
     mixed = [
-        F.scaled_dot_product_attention(*(each.transpose(0, 1)[None] for each in sequence))[0].transpose(0, 1)
-        for sequence in zip(q.split(query_counts), k.split(key_counts), v.split(key_counts), strict=True)
+        F.scaled_dot_product_attention(
+            *(each.unflatten(0, (count, len(each) // count)).transpose(1, 2) for each in qkv)
+        )
+        .transpose(1, 2)
+        .flatten(0, 1)
+        for (count, *_), *qkv in zip(runs, q.split(query_counts), k.split(key_counts), v.split(key_counts), strict=True)
     ]
+    if len(mixed) == 1:
+        return mixed[0].contiguous()
     return (torch.cat(mixed) if mixed else q.clone()).contiguous()
 
 
