@@ -56,3 +56,17 @@ def clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips") / "demo"
     write_demo(folder, 32)
     return folder / "manifest.csv"
+
+
+@pytest.fixture(scope="session")
+def imagenet_mae():
+    """The name of the real ImageNet MAE weights, once they are downloaded."""
+    from tvlt_fast.errors import WeightsError
+    from tvlt_fast.models import weights
+
+    try:
+        return weights.read("facebook/vit-mae-base").source
+    except WeightsError as error:
+        if "did not supply" not in str(error):
+            raise
+        pytest.skip("facebook/vit-mae-base cannot be downloaded")

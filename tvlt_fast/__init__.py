@@ -4,14 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .dropin.accelerate import accelerate, accelerated_modules
+    from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
     from .media.clip import Clip, load_clip, load_waveform
     from .models.tvlt import Tvlt, TvltConfig
 
-__all__ = ["Clip", "MediaError", "Tvlt", "TvltConfig", "TvltError", "WeightsError", "load_clip", "load_waveform"]
+__all__ = [
+    "Clip",
+    "MediaError",
+    "Tvlt",
+    "TvltConfig",
+    "TvltError",
+    "WeightsError",
+    "accelerate",
+    "accelerated_modules",
+    "hugging_face_audio_features",
+    "load_clip",
+    "load_waveform",
+]
 
 # Imported on first use: the model then needs no media library, and reading a clip no model.
 _MODULES = {
+    "dropin.accelerate": ("accelerate", "accelerated_modules"),
+    "dropin.features": ("hugging_face_audio_features",),
     "errors": ("MediaError", "TvltError", "WeightsError"),
     "media.clip": ("Clip", "load_clip", "load_waveform"),
     "models.tvlt": ("Tvlt", "TvltConfig"),

@@ -1,0 +1,1 @@
+"""Our ops under other people's models."""
