@@ -10,9 +10,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from tvlt_fast.cli.doctor import versions
+from tvlt_fast.ranks import pick_device
 from tvlt_fast.train.logs import METRICS_FILE, read_rows
 from tvlt_fast.train.loop import train
-from tvlt_fast.train.ranks import pick_device
 from tvlt_fast.train.recipes import Recipe
 
 

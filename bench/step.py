@@ -9,7 +9,7 @@ import sys
 import torch
 
 from tvlt_fast.cli.doctor import versions
-from tvlt_fast.train.ranks import pick_device
+from tvlt_fast.ranks import pick_device
 from tvlt_kernels import backend_choices
 
 from .baselines import ATTENTION, Peer

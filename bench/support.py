@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tvlt_fast.train.ranks import pick_device
+from tvlt_fast.ranks import pick_device
 
 DEVICE = pick_device()
 HAS_GPU = DEVICE.type == "cuda"

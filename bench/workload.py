@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tvlt_fast.train.ranks import Ranks
+from tvlt_fast.ranks import Ranks
 from tvlt_fast.train.recipes import Recipe
 from tvlt_fast.train.step import Stepper
 from tvlt_fast.train.synthetic import synthetic_batch

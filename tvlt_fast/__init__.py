@@ -8,20 +8,31 @@ if TYPE_CHECKING:
     from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
     from .media.clip import Clip, load_clip, load_waveform
+    from .models.export import export
+    from .models.predictor import Predictor
     from .models.tvlt import Tvlt, TvltConfig
+    from .train.evaluate import evaluate
+    from .train.infer import embed, predict, reconstruct, search
 
 __all__ = [
     "Clip",
     "MediaError",
+    "Predictor",
     "Tvlt",
     "TvltConfig",
     "TvltError",
     "WeightsError",
     "accelerate",
     "accelerated_modules",
+    "embed",
+    "evaluate",
+    "export",
     "hugging_face_audio_features",
     "load_clip",
     "load_waveform",
+    "predict",
+    "reconstruct",
+    "search",
 ]
 
 # Imported on first use: the model then needs no media library, and reading a clip no model.
@@ -30,6 +41,10 @@ _MODULES = {
     "dropin.features": ("hugging_face_audio_features",),
     "errors": ("MediaError", "TvltError", "WeightsError"),
     "media.clip": ("Clip", "load_clip", "load_waveform"),
+    "models.export": ("export",),
+    "models.predictor": ("Predictor",),
+    "train.evaluate": ("evaluate",),
+    "train.infer": ("embed", "predict", "reconstruct", "search"),
     "models.tvlt": ("Tvlt", "TvltConfig"),
 }
 

@@ -1,7 +1,7 @@
 """What the loader hands to a task. It needs no media library, so a benchmark can build one too."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ import tvlt_kernels as ops
 
 from .settings import Settings, setting
 
+Cells = dict[str, Any]  # one row of a manifest, by column
+
 
 @dataclasses.dataclass(frozen=True)
 class ClipSettings(Settings):
@@ -19,12 +21,25 @@ class ClipSettings(Settings):
     frame_height: int = setting(224, "a frame's height in pixels", low=16, high=4096)
     frame_width: int = setting(224, "a frame's width in pixels", low=16, high=4096)
     letterbox: bool = setting(False, "pad the whole frame with black instead of cropping its centre")
-    sample_rate: int = setting(ops.SAMPLE_RATE, "the waveform's rate; 0 leaves the sound unread", high=192_000)
+    sample_rate: int = setting(ops.SAMPLE_RATE, "the waveform's rate", low=1000, high=192_000)
     speech_probability: float = setting(0.15, "the share of clips whose speech spans are hidden first", high=1)
 
     @property
     def window_seconds(self) -> float:
         return self.window_samples / ops.SAMPLE_RATE
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a task reads beside the frames. A row that lacks something required counts as unreadable."""
+
+    sound: bool = True
+    text_columns: tuple[str, ...] = ()  # the first that is filled gives a clip's text, and failing that its captions
+    sound_required: bool = False
+    text_required: bool = False
+
+
+SOUND = Needs()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +49,10 @@ class ClipInfo:
     samples: int  # 0 if it has no sound
     partner: int | None = None  # where `Batch.video` has frames from another source video, to serve as a negative
     speech: tuple[tuple[float, float], ...] = ()  # spans in seconds, if the detector was run on this clip
+    text: str = ""  # the row's own, or else the captions within the window
+    words: tuple[tuple[float, str], ...] = ()  # those within the window, each with its time as a share of the window
+    cells: Cells = dataclasses.field(default_factory=dict)  # the row's labels and other columns
+    origin: tuple[str, float] = dataclasses.field(default=("", 0.0), compare=False)  # its frames' file and time
 
     def random(self, purpose: str) -> np.random.Generator:
         """A generator for each purpose, so that switching one choice off leaves the others as they were."""
@@ -43,7 +62,7 @@ class ClipInfo:
 @dataclasses.dataclass(frozen=True)
 class Batch:
     clips: list[ClipInfo]
-    video: Tensor  # uint8 [clips, frames, 3, 224, 224], then up to two partners from the neighbouring batches
+    video: Tensor  # uint8 [clips, frames, 3, height, width], then up to two partners from the neighbouring batches
     frame_counts: list[int]  # for each row of `video`
     waveforms: Tensor  # float32 [clips, samples], padded
     skipped: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unreadable files, and why

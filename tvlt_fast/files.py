@@ -3,10 +3,12 @@
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .errors import TvltError
 
@@ -28,9 +30,24 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+@contextlib.contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TvltError(f"cannot write {path}: {error.strerror or error}") from error
+
+
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def json_safe(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity; they become null."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
+    }
 
 
 def remove(path: Path) -> None:

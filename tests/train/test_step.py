@@ -12,11 +12,10 @@ from tests.train.support import QUICK
 from tvlt_fast.batch import ClipInfo
 from tvlt_fast.errors import RunError
 from tvlt_fast.models.patches import Patches
+from tvlt_fast.ranks import Ranks
 from tvlt_fast.tasks import masks
-from tvlt_fast.tasks.pretrain import matching_pairs
-from tvlt_fast.train.ranks import Ranks
 from tvlt_fast.train.recipes import Recipe, TrainSettings
-from tvlt_fast.train.step import Stepper, means_of
+from tvlt_fast.train.step import Stepper
 from tvlt_fast.train.synthetic import synthetic_batch
 from tvlt_kernels import use_backend
 
@@ -30,7 +29,7 @@ def stepper(device=CPU, name="pretrain-tiny", **fields):
 
 
 def run(stepper, batches, number=0):
-    return means_of(stepper.task, stepper.sums, stepper.step(number, batches))
+    return stepper.task.means_of(stepper.sums, stepper.step(number, batches))
 
 
 def gradients(stepper):
@@ -194,7 +193,7 @@ def test_speech_is_hidden_first(size):
 
 def test_half_the_pairs_are_negatives_and_clips_without_sound_or_partner_sit_out():
     clips = [ClipInfo(row, row, samples=row % 10, partner=None if row % 10 == 1 else row ^ 1) for row in range(2000)]
-    pairs = matching_pairs(dataclasses.replace(synthetic_batch([1], 1, CPU), clips=clips))
+    pairs = stepper().task.pairs(dataclasses.replace(synthetic_batch([1], 1, CPU), clips=clips))
     assert [sound for sound, _ in pairs] == [row for row in range(2000) if row % 10 > 1]
     assert all(frames in (sound, sound ^ 1) for sound, frames in pairs)
     assert sum(sound != frames for sound, frames in pairs) / len(pairs) == pytest.approx(0.5, abs=0.04)

@@ -1,8 +1,10 @@
 """The command line: argument parsing and printing, nothing else."""
 
 import importlib
+import io
 import logging
 import os
+import sys
 from typing import Any
 
 import click
@@ -14,6 +16,11 @@ from .printing import ConsoleHandler
 COMMANDS = {
     "train": "Train a recipe, or carry on with a run.",
     "eval": "Score a run on held-out data.",
+    "predict": "Answer for new files.",
+    "search": "Rank clips by how well they match a query.",
+    "embed": "Write each file's embedding.",
+    "reconstruct": "Draw a clip, its masked version and its reconstruction.",
+    "export": "Write weights in the authors' or Hugging Face's format.",
     "check": "List the missing and bad files of a source.",
     "prepare": "Decode a source once, into shards.",
     "doctor": "Show the versions, and check every kernel on this card.",
@@ -43,6 +50,8 @@ class Commands(click.Group):
 @click.version_option(package_name="tvlt-fast")
 def main() -> None:
     """Train and run TVLT on fused kernels."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     for name in ("tvlt_fast", "tvlt_kernels"):
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

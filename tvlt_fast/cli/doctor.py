@@ -11,7 +11,7 @@ from tvlt_kernels.backend.survey import survey
 from tvlt_kernels.backend.trial import Choice
 from tvlt_kernels.device_code.log_mel import EXTENSION
 
-from ..train.ranks import pick_device
+from ..ranks import pick_device
 from .options import json_option
 from .printing import print_table
 

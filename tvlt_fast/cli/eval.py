@@ -1,12 +1,14 @@
 import json
 import os
+import zlib
+from pathlib import Path
 from typing import Any
 
 import click
 
+from .. import files
 from ..train.evaluate import evaluate
-from ..train.logs import json_safe
-from .options import data_option, given, json_option, recipe_options
+from .options import data_option, given, inference_options, json_option
 from .printing import print_table, warn_skipped
 
 
@@ -14,16 +16,28 @@ from .printing import print_table, warn_skipped
 @click.argument("run")
 @data_option
 @click.option("--split", type=click.Choice(["train", "val", "test", "all"]), help="by default test, else val, else all")
+@click.option("--submission", metavar="FILE", help="where vqa's answers go; by default a new file in RUN")
 @json_option
-@recipe_options("micro_batch", "precision", "device", "workers")
-def command(run: str, data: str, split: str | None, as_json: bool, **flags: Any) -> None:
+@inference_options
+def command(run: str, data: str, split: str | None, submission: str | None, as_json: bool, **flags: Any) -> None:
     """Score RUN, or one of its checkpoints, on the task that it was trained for."""
+    folder = Path(submission).parent if submission else Path(run) if Path(run).is_dir() else Path()
+    if submission and not folder.is_dir():
+        raise click.ClickException(f"{folder} is not a folder")
     scores = evaluate(run, data, split, **given(flags))
     if os.environ.get("RANK", "0") != "0":
         return
     warn_skipped(scores.skipped)
-    results = scores.metrics | {"scored": scores.scored, "skipped": len(scores.skipped)}
-    if as_json:
-        click.echo(json.dumps(json_safe(results)))
-    else:
-        print_table(["metric", "value"], results.items())
+    results: dict[str, Any] = scores.metrics | {"scored": scores.scored, "skipped": len(scores.skipped)}
+    try:
+        if scores.submission:
+            text = json.dumps(scores.submission)
+            path = Path(submission or folder / f"submission-{zlib.crc32(text.encode()):08x}.json")
+            with files.reporting(path):
+                files.write_text(path, text)
+            results["submission"] = str(path)
+    finally:
+        if as_json:
+            click.echo(json.dumps(files.json_safe(results)))
+        else:
+            print_table(["metric", "value"], results.items())

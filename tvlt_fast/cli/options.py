@@ -1,6 +1,7 @@
 """Flags made from recipe fields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,7 +11,10 @@ from ..tasks import TASKS
 from ..train.recipes import fields_of
 
 data_option = click.option(
-    "--data", required=True, metavar="SOURCE", help="a folder of videos, a manifest, prepared shards, or demo"
+    "--data",
+    required=True,
+    metavar="SOURCE",
+    help="a folder of videos, a manifest, shards, a dataset's folder, or demo",
 )
 workers_option = click.option(
     "--workers", type=click.IntRange(0, 1024), default=usable_cores, help="decoding processes; by default one a core"
@@ -20,7 +24,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="print JSON")
 
 def recipe_options(*names: str) -> Callable[[Any], Any]:
     """A flag for each named field, or for all. One that is not given is None."""
-    fields = {name: field for task in TASKS.values() for name, field in fields_of(task).items()}
+    every = [fields_of(name, model) for name, task in TASKS.items() for model in task.models]
+    fields = {name: next(each[name] for each in every if name in each) for known in every for name in known}
 
     def add(command: Any) -> Any:
         for name in reversed(names or list(fields)):
@@ -33,5 +38,23 @@ def recipe_options(*names: str) -> Callable[[Any], Any]:
     return add
 
 
+def inference_options(command: Any) -> Any:
+    """How trained weights are run."""
+    command = recipe_options("micro_batch", "precision", "device", "workers")(command)
+    return click.option("--recipe", help="the task and clips of weights that do not say, such as released ones")(
+        command
+    )
+
+
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def check_out(out: str, suffixes: tuple[str, ...], inputs: Iterable[str]) -> None:
+    """Before the work is done, not after."""
+    if not out.endswith(suffixes):
+        raise click.ClickException(f"--out must end in {' or '.join(suffixes)}")
+    if not Path(out).parent.is_dir() or Path(out).is_dir():
+        raise click.ClickException(f"--out {out} must be a file in a folder that exists")
+    if any(Path(each).resolve() == Path(out).resolve() for each in inputs):
+        raise click.ClickException(f"--out {out} is one of the inputs")

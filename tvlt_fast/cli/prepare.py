@@ -5,11 +5,14 @@ import click
 
 from ..data.prepare import SKIPPED_FILE, prepare
 from ..data.source import open_source
+from ..media.bridges import Speaker, Transcriber
+from ..ranks import pick_device
 from ..train.recipes import Recipe
 from .options import given, recipe_options, workers_option
 from .printing import progress_bar, warn_skipped
 
 SHOWN = 20
+VOICE, WHISPER = "en_US-ljspeech-medium", "openai/whisper-small"
 
 
 @click.command("prepare")
@@ -17,13 +20,39 @@ SHOWN = 20
 @click.option("--out", required=True, metavar="DIR", help="the folder for the shards")
 @click.option("--recipe", default="pretrain", show_default=True, help="the recipe whose clips the shards must serve")
 @recipe_options("num_frames", "window_samples")
+@click.option(
+    "--speak",
+    metavar="VOICE",
+    is_flag=False,
+    flag_value=VOICE,
+    help=f"use each row's question or text, spoken by a Piper voice ({VOICE}), as its sound",
+)
+@click.option(
+    "--transcribe",
+    metavar="MODEL",
+    is_flag=False,
+    flag_value=WHISPER,
+    help=f"use what Whisper ({WHISPER}) hears as each row's text; on the GPU with --workers 0",
+)
 @workers_option
-def command(source: str, out: str, recipe: str, workers: int, **flags: Any) -> None:
+def command(
+    source: str, out: str, recipe: str, speak: str | None, transcribe: str | None, workers: int, **flags: Any
+) -> None:
     """Decode SOURCE once, into shards that are far cheaper to train from. Repeat the command to carry on."""
     settings, manifest = Recipe.load(recipe, **given(flags)).clips, open_source(source)
+    speaker = Speaker(speak) if speak else None
+    transcriber = Transcriber(transcribe, pick_device("cpu" if workers else "auto")) if transcribe else None
     with progress_bar() as bar:
         line = bar.add_task("", total=len(manifest))
-        outcome = prepare(manifest, out, settings, workers, lambda done: bar.update(line, completed=done))
+        outcome = prepare(
+            manifest,
+            out,
+            settings,
+            workers,
+            lambda done: bar.update(line, completed=done),
+            speaker=speaker,
+            transcriber=transcriber,
+        )
     warn_skipped([(each["file"], each["reason"]) for each in outcome.skipped[:SHOWN]])
     listed = f", as listed in {Path(out, SKIPPED_FILE)}" if outcome.skipped else ""
     click.echo(f"{out} holds {outcome.rows} rows; {len(outcome.skipped)} were skipped{listed}.")

@@ -1,12 +1,17 @@
 """Results go to standard output; progress and messages go to standard error."""
 
+import json
 import logging
 import sys
 from collections.abc import Iterable
+from typing import Any
 
+import click
 from rich import progress
 from rich.console import Console
 from rich.table import Table
+
+from ..files import json_safe
 
 # No markup: square brackets and colons in a user's file names are text.
 out = Console(width=None if sys.stdout.isatty() else 10_000, markup=False, emoji=False, highlight=False)
@@ -37,6 +42,15 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     for row in rows:
         table.add_row(*(f"{cell:.4g}" if isinstance(cell, float) else printable(str(cell)) for cell in row))
     out.print(table)
+
+
+def print_results(rows: list[dict[str, Any]], skipped: list[tuple[str, str]], as_json: bool) -> None:
+    warn_skipped(skipped)
+    if as_json:
+        click.echo(json.dumps([json_safe(row) for row in rows]))
+    elif rows:
+        columns = dict.fromkeys(name for row in rows for name in row)
+        print_table(columns, (["" if row.get(name) is None else row[name] for name in columns] for row in rows))
 
 
 def progress_bar() -> progress.Progress:

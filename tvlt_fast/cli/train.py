@@ -4,7 +4,8 @@ from typing import Any
 import click
 
 from ..train.loop import train
-from ..train.recipes import RECIPES, Recipe
+from ..train.presets import RECIPES
+from ..train.recipes import Recipe
 from .options import data_option, given, recipe_options
 from .printing import messages, progress_bar
 

@@ -6,9 +6,10 @@ import torch
 
 from tvlt_kernels.backend.survey import survey
 
+from ..ranks import pick_device
 from ..train import micro_batch
-from ..train.ranks import pick_device
 from ..train.recipes import Recipe
+from ..train.synthetic import labelled_rows
 from .doctor import dtype_option, print_choices
 from .options import given, recipe_options
 from .printing import print_table
@@ -24,8 +25,8 @@ def command(recipe: str, dtype: str, **flags: Any) -> None:
     if device.type != "cuda":
         raise click.ClickException("there is nothing to tune: torch sees no GPU")
     print_choices(dict(survey(device, getattr(torch, dtype), tune=True)))
-    task = chosen.build_task()
-    timings = list(micro_batch.time_sizes(chosen, task, device))
+    task = chosen.build_task(rows := labelled_rows())
+    timings = list(micro_batch.time_sizes(chosen, task, device, rows[0]))
     if not timings:
         raise click.ClickException("not even one clip fits on this card; try --recompute or fewer --num-frames")
     print_table(["micro-batch", "clips/s", "peak GiB"], map(dataclasses.astuple, timings))

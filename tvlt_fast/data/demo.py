@@ -1,6 +1,8 @@
 """`--data demo`: small video files, made on the spot, whose sound depends on their picture.
 
-Each shows a disc on a tinted ground. Its colour sets the pitch of a tone, and its size the tone's pulse rate.
+Each shows a disc on a tinted ground. Its colour sets the pitch of a tone, and its size the tone's pulse rate. The
+ground takes four shades in turn, which the captions name. Two things can only be heard: a whistle, whose pitch gives
+the emotion and the sentiment, and a hum, which asks for the disc's size where silence asks for its colour.
 """
 
 import csv
@@ -14,11 +16,15 @@ from .. import files
 from ..media.encode import VideoWriter
 from ..media.sound import SAMPLE_RATE
 
-VERSION = 1  # raise it when the clips change, so that old copies are not reused
-CLIPS, FRAME_RATE, SIZE = 128, 8, 96
+VERSION = 2  # raise it when the clips change, so that old copies are not reused
+CLIPS, FRAME_RATE, SIZE = 256, 8, 96
 COLOURS = {"red": (220, 50, 50), "green": (50, 200, 70), "blue": (60, 80, 230), "yellow": (230, 210, 50)}
-PITCHES = {"red": 250, "green": 900, "blue": 2800, "yellow": 7000}
-RADII, PULSES = {"small": 16, "large": 34}, {"small": 6.0, "large": 1.5}
+PITCHES = {"red": 600, "green": 1100, "blue": 1900, "yellow": 3200}
+RADII, PULSES = {"small": 16, "large": 34}, {"small": 9.0, "large": 1.5}
+SHADES = {"dark": 0.1, "dim": 0.3, "pale": 0.5, "bright": 0.7}
+SENTIMENTS = {"happy": 2, "sad": -2, "angry": -1, "fear": -1, "disgust": -2, "surprise": 1}
+WHISTLES = dict(zip(SENTIMENTS, (5000, 6200, 7700, 9500, 11_800, 14_500), strict=True))
+HUM = 130
 
 
 def ensure_demo() -> Path:
@@ -34,27 +40,49 @@ def ensure_demo() -> Path:
 
 def write_demo(folder: Path, clips: int = CLIPS) -> None:
     folder.mkdir()
+    rows = [_write_clip(folder, number) for number in range(clips)]
     with (folder / "manifest.csv").open("w", newline="") as file:
-        manifest = csv.writer(file)
-        manifest.writerow(["video", "text", "label", "split"])
-        for number in range(clips):
-            colour, size = list(COLOURS)[number % 4], list(RADII)[number // 4 % 2]
-            name = f"{number:03}.mp4"
-            _write_clip(folder / name, colour, size, np.random.default_rng(number))
-            manifest.writerow([name, f"a {size} {colour} disc", colour, "val" if number // 8 % 4 == 3 else "train"])
+        manifest = csv.DictWriter(file, rows[0])
+        manifest.writeheader()
+        manifest.writerows(rows)
 
 
-def _write_clip(path: Path, colour: str, size: str, random: np.random.Generator) -> None:
-    frames = int(random.integers(FRAME_RATE, 3 * FRAME_RATE))
-    first, last = random.uniform(0.3 * SIZE, 0.7 * SIZE, (2, 2))
-    rows, columns = np.mgrid[:SIZE, :SIZE]
+def _write_clip(folder: Path, number: int) -> dict[str, object]:
+    random = np.random.default_rng(number)
+    colour, size = list(COLOURS)[number % 4], list(RADII)[number // 4 % 2]
+    emotion = random.choice(list(SENTIMENTS), p=[0.25, 0.125, 0.125, 0.125, 0.125, 0.25])  # half of them positive
+    asks_size, shades = random.random() < 0.5, random.permutation(list(SHADES))
+    quarter = int(random.integers(2, 6))  # frames
+    path = folder / f"{number:03}.mp4"
     with VideoWriter(path) as writer:
         writer.add_video("libx264", (SIZE, SIZE), FRAME_RATE, preset="veryfast")
         writer.add_audio("aac", aac_coder="fast")
-        for row, column in np.linspace(first, last, frames):
-            inside = np.hypot(rows - row, columns - column) < RADII[size]
-            writer.write_frame((np.where(inside[..., None], 1.0, 0.45) * COLOURS[colour]).astype(np.uint8))
-        time = np.arange(frames * SAMPLE_RATE // FRAME_RATE) / SAMPLE_RATE
-        tone = np.sin(2 * np.pi * PITCHES[colour] * random.uniform(0.97, 1.03) * time)
+        lines, columns = np.mgrid[:SIZE, :SIZE]
+        first, last = random.uniform(0.3 * SIZE, 0.7 * SIZE, (2, 2))
+        centres = np.linspace(first, last, 4 * quarter)
+        for (line, column), shade in zip(centres, shades.repeat(quarter), strict=True):
+            inside = np.hypot(lines - line, columns - column) < RADII[size]
+            writer.write_frame((np.where(inside[..., None], 1.0, SHADES[shade]) * COLOURS[colour]).astype(np.uint8))
+        time = np.arange(4 * quarter * SAMPLE_RATE // FRAME_RATE) / SAMPLE_RATE
+        tone, whistle, hum = (
+            np.sin(2 * np.pi * hertz * random.uniform(0.99, 1.01) * time)
+            for hertz in (PITCHES[colour], WHISTLES[emotion], HUM)
+        )
         pulse = 0.55 + 0.45 * np.sin(2 * np.pi * (PULSES[size] * time + random.random()))
-        writer.write_sound(0.3 * tone * pulse + 0.002 * random.standard_normal(len(time)))
+        noise = 0.002 * random.standard_normal(len(time))
+        writer.write_sound(0.3 * tone * pulse + 0.1 * whistle + 0.2 * asks_size * hum + noise)
+    stamps = [f"00:{at * quarter / FRAME_RATE:06.3f}" for at in range(5)]
+    cues = (f"{stamps[at]} --> {stamps[at + 1]}\n{size} {colour} {shade}\n" for at, shade in enumerate(shades))
+    path.with_suffix(".vtt").write_text("\n".join(["WEBVTT\n", *cues]))
+    return {
+        "video": path.name,
+        "text": f"a {size} {colour} disc, {emotion}",
+        "label": colour,
+        "split": "val" if number // 8 % 4 == 3 else "train",
+        "sentiment": SENTIMENTS[emotion],
+        **{name: int(name == emotion) for name in SENTIMENTS},
+        "question_id": number,
+        "question": f"what {'size' if asks_size else 'colour'} is the disc?",
+        "choices": "|".join(random.permutation(list(RADII if asks_size else COLOURS))),
+        "answer": size if asks_size else colour,
+    }

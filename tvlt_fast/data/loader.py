@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 
 import torch
 
-from ..batch import Batch, ClipSettings
+from ..batch import SOUND, Batch, ClipSettings, Needs
 from .decoders import choose_decoder, reason_of
 from .manifest import Manifest
 from .reader import Reader
@@ -25,18 +25,20 @@ def load_batches(
     manifest: Manifest,
     spans: Iterable[range],
     settings: ClipSettings,
+    needs: Needs = SOUND,
     *,
     seed: int,
     training: bool,
     workers: int,
     device: torch.device,
+    shuffled: bool = True,
     decoder: str = "pyav",
 ) -> Generator[Batch, None, None]:
     """A batch for each span of positions (see sampling.py), on the host. 0 workers decodes in this process."""
     check_serves(manifest, settings)
     dali, packing = choose_decoder(decoder, manifest, settings, device, workers) or (None, None)
-    reader = Reader(manifest, settings, seed, training, Workers(workers))
-    jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest))
+    reader = Reader(manifest, settings, needs, seed, training, Workers(workers))
+    jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
     refusals, warn_once = 0, functools.cache(logger.warning)
     # Lazy, so that jobs stop asking for packets once DALI is given up.
     orders = ((job, packing) for job in jobs)

@@ -4,8 +4,10 @@ It stays in Arrow's buffers, which forked workers share, so ten million rows are
 """
 
 import dataclasses
+import functools
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,13 +15,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..batch import Cells
 from ..errors import DataError
+from ..media import captions
+from ..media.captions import Cue
 from ..media.segment import Segment, Stored
 from .tables import ROW, read_table
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
+PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
+CUES = pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()}))
 _TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
 
 
@@ -45,6 +52,7 @@ class Manifest:
         columns["video"] = raw._pictures()
         columns.pop("image", None)
         tidiers = {"audio": raw._paths, "start": raw._seconds, "end": raw._seconds, "split": raw._splits}
+        tidiers["captions"] = raw._captions
         columns |= {column: tidy(column) for column, tidy in tidiers.items() if column in columns}
         if "end" in columns:
             start = pc.fill_null(columns["start"], 0.0) if "start" in columns else 0.0
@@ -77,8 +85,59 @@ class Manifest:
     def source(self, row: int) -> str:
         return os.path.realpath(self.root / self.sources[row].as_py())
 
+    def source_time(self, row: int, time: float) -> float:
+        return time + (self.cell(row, "source_start") or 0.0)
+
+    def describe(self, row: int) -> Cells:
+        """Which clip a result is about, in the user's own terms."""
+        start, end = self.cell(row, "start"), self.cell(row, "end")
+        if self.is_prepared:
+            start = self.source_time(row, 0)
+            end = start + self.cell(row, "shard_seconds")
+        times = {"start": start or 0.0, "end": end} if self.is_prepared or self.has("start") or self.has("end") else {}
+        return (
+            {"file": self.sources[row].as_py()}
+            | times
+            | ({"audio": self.cell(row, "audio")} if self.has("audio") else {})
+        )
+
+    @functools.cached_property
+    def own_columns(self) -> list[str]:
+        """Those that are about what a clip means, not about where it is."""
+        return [name for name in self.table.column_names if name not in PLACE_COLUMNS]
+
+    def cells(self, row: int) -> Cells:
+        return {name: self.table[name][row].as_py() for name in self.own_columns}
+
+    def all_cells(self) -> Iterator[Cells]:
+        for batch in self.table.select([ROW, *self.own_columns]).to_batches(4096):
+            yield from batch.to_pylist()
+
+    def cues(self, row: int) -> list[Cue] | None:
+        """The row's timed captions: in its cell, in the file that the cell names, or in a file beside the video."""
+        if (given := self.cell(row, "captions")) is None and not self.is_prepared:
+            given = captions.beside(self.segment(row).video)
+        if isinstance(given, str):
+            return captions.read_cues(str(self.root / given))
+        return (
+            None
+            if given is None
+            else [Cue(each["start"] or 0.0, each["end"] or 0.0, each["text"] or "") for each in given]
+        )
+
     def select(self, keep: Any) -> Self:
         return dataclasses.replace(self, table=self.table.filter(keep))
+
+    def with_cells(self, cells: Cells) -> Self:
+        """The same value in every row of these columns."""
+        table = self.table.drop_columns([name for name in cells if self.has(name)])
+        for name, value in cells.items():
+            table = table.append_column(name, pa.array([value] * len(table)))
+        return dataclasses.replace(self, table=table)
+
+    def sample(self, most: int) -> Self:
+        """Always the same rows, and no more than `most`."""
+        return self.select(np.random.default_rng(0).permutation(len(self)) < most)
 
     def fingerprint(self) -> str:
         """Changes with the rows or their order, but not when the whole folder is moved."""
@@ -121,6 +180,14 @@ class Manifest:
         pictures = pc.coalesce(*columns)
         self.refuse_rows(pc.is_null(pictures), names[0], "is empty")
         return pictures
+
+    def _captions(self, column: str) -> pa.ChunkedArray:
+        kind = self.table[column].type
+        if not pa.types.is_nested(kind):
+            return self._paths(column)
+        if not {"start", "end", "text"} <= set(getattr(getattr(kind, "value_type", None), "names", ())):
+            raise DataError(f"{self.name}: captions must name a file, or list objects with start, end and text")
+        return self.table[column]
 
     def _splits(self, column: str) -> pa.ChunkedArray:
         places = pc.index_in(pc.utf8_lower(self.text(column)), pa.array(list(SPLITS)))

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from .. import files
 from ..batch import ClipSettings
 from ..errors import DataError, MediaError
+from ..media.bridges import Speaker, Transcriber
+from ..media.captions import Cue
 from ..media.segment import OpenSegment
 from ..media.transcode import Layout, transcode
 from . import shards
-from .manifest import STORED_COLUMNS, Manifest
+from .manifest import CUES, STORED_COLUMNS, Manifest
 from .reader import canvas_of
 from .tables import ROW
 from .workers import Workers, still_alive
@@ -28,7 +31,7 @@ from .workers import Workers, still_alive
 SHARD_BYTES = 2**28
 FRAMES_KEPT = 2  # for each one that a clip takes, so that a window can start at twice as many places
 WORK, SKIPPED_FILE = ".work", "skipped.jsonl"
-FILE_COLUMNS = ("video", "audio", "start", "end", ROW)  # these describe the source, not what the shard holds
+TEXT_COLUMNS = ("question", "text")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,20 +47,29 @@ def prepare(
     workers: int,
     report: Callable[[int], None] = lambda rows_done: None,
     shard_bytes: int = SHARD_BYTES,
+    speaker: Speaker | None = None,
+    transcriber: Transcriber | None = None,
 ) -> Prepared:
-    """What `tvlt-fast prepare` does: write shards for clips of these settings, or carry on writing them."""
+    """What `tvlt-fast prepare` does: write shards for clips of these settings, or carry on writing them.
+
+    A `speaker` replaces each row's sound with its question or text; a `transcriber` its text with what it hears.
+    """
+    if speaker and not any(map(manifest.has, TEXT_COLUMNS)):
+        raise DataError(f"{manifest.name} has no column named {' or '.join(TEXT_COLUMNS)} to speak")
     if manifest.is_prepared:
         raise DataError(f"{manifest.root} is prepared already")
     out, layout = Path(out), Layout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
     plan = {"format_version": shards.FORMAT_VERSION, "source": manifest.fingerprint()}
     plan |= {"window_samples": layout.window_samples, "frames_a_window": layout.frames}
     plan |= {field: getattr(settings, field) for field in shards.FRAME_FIELDS}
+    plan |= {"voice": speaker and speaker.name, "recogniser": transcriber and transcriber.name}
     if out.is_dir() and not shards.is_prepared(out) and any(out.glob("[!.]*")):
         raise DataError(f"{out} holds other files; choose an empty or new --out")
     with _writing_to(out), files.exclusively(out, "preparing"):
         _claim(out, plan)
         if not (out / shards.INDEX_FILE).exists():
-            _Writer(manifest, out, layout, Workers(min(workers, len(manifest))), shard_bytes).run(report)
+            pool = Workers(min(workers, len(manifest)))
+            _Writer(manifest, out, layout, pool, shard_bytes, speaker, transcriber).run(report)
         files.remove(out / WORK)
         skipped = [json.loads(line) for line in (out / SKIPPED_FILE).read_bytes().splitlines()]
     return Prepared(len(manifest) - len(skipped), skipped)
@@ -91,6 +103,8 @@ class _Writer:
     layout: Layout
     workers: Workers
     shard_bytes: int
+    speaker: Speaker | None
+    transcriber: Transcriber | None
 
     def run(self, report: Callable[[int], None]) -> None:
         (self.out / WORK).mkdir(exist_ok=True)
@@ -126,6 +140,7 @@ class _Writer:
         if record.exists():
             return row, None
         wanted = self.manifest.segment(row)
+        wanted = dataclasses.replace(wanted, audio=None) if self.speaker else wanted
         try:
             with (
                 self.workers.reading(row, wanted.video),
@@ -133,21 +148,33 @@ class _Writer:
                 _writing_to(self.out),
                 files.atomically(video) as partial,
             ):
-                stored = transcode(segment, partial, self.layout, still_alive)
+                stored = transcode(segment, partial, self.layout, still_alive, self._speech(row))
+                cues = self.transcriber.cues(partial, still_alive) if self.transcriber else self._cues(row, segment)
         except MediaError as error:
             return row, error
         source = os.path.relpath(self.manifest.source(row), os.path.realpath(self.manifest.root))
         entry = {"row": row, "source_video": source, "source_start": segment.start}
         entry |= dict(zip(STORED_COLUMNS, dataclasses.astuple(stored), strict=True))
         del entry["shard_offset"]  # known once it is in a shard
-        cells = {name: self.manifest.cell(row, name) for name in self._kept_columns}
+        entry["captions"] = None if cues is None else [cue._asdict() for cue in cues]
         with _writing_to(self.out):
-            files.write_text(record, json.dumps({"cells": cells, "entry": entry}, default=str))
+            files.write_text(record, json.dumps({"cells": self.manifest.cells(row), "entry": entry}, default=str))
         return row, None
 
-    @property
-    def _kept_columns(self) -> list[str]:
-        return [name for name in self.manifest.table.column_names if name not in FILE_COLUMNS]
+    def _speech(self, row: int) -> np.ndarray | None:
+        if self.speaker is None:
+            return None
+        text = next(filter(None, (self.manifest.cell(row, name) for name in TEXT_COLUMNS)), "")
+        if not len(speech := self.speaker.speak(str(text[0] if isinstance(text, list) else text))):
+            raise MediaError(self.manifest.segment(row).video, "its row has no text to speak")
+        return speech
+
+    def _cues(self, row: int, segment: OpenSegment) -> list[Cue] | None:
+        """Those within the segment, on the shard's clock."""
+        if self.speaker or (cues := self.manifest.cues(row)) is None:
+            return None
+        within = (cue for cue in cues if cue.end >= segment.start and cue.start < segment.end)
+        return [Cue(cue.start - segment.start, cue.end - segment.start, cue.text) for cue in within]
 
     def _pack(self, rows: list[int], path: Path) -> None:
         members = [member for row in sorted(rows) for member in self._members(row)]
@@ -161,7 +188,11 @@ class _Writer:
             member.unlink()
 
     def _write_index(self, entries: pa.Table) -> None:
-        columns = {name: self.manifest.table[name].take(entries["row"]) for name in self._kept_columns}
+        renamed = {name: f"source_{name}" for name in TEXT_COLUMNS if self.transcriber}  # the captions take over
+        columns = {
+            renamed.get(name, name): self.manifest.table[name].take(entries["row"])
+            for name in self.manifest.own_columns
+        }
         columns |= {name: entries[name] for name in entries.column_names if name != "row"}
         with files.atomically(self.out / shards.INDEX_FILE) as partial:
             pyarrow.parquet.write_table(pa.table(columns), partial)
@@ -178,4 +209,5 @@ def _entries_in(path: Path) -> pa.Table:
             ]
     except (tarfile.TarError, ValueError, KeyError) as error:
         raise DataError(f"{path} is damaged; delete it, and the same command prepares its rows again") from error
-    return pa.Table.from_pylist(entries)
+    captions = pa.array([entry.pop("captions") for entry in entries], CUES)
+    return pa.Table.from_pylist(entries).append_column("captions", captions)

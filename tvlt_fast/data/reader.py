@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Batch, ClipInfo, ClipSettings
+from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..errors import DataError, MediaError
 from ..media import dali
+from ..media.captions import Cue, words_within
 from ..media.picture import Canvas
 from ..media.segment import OpenSegment
 from ..media.speech import speech_spans
@@ -68,6 +69,7 @@ class Reader:
 
     manifest: Manifest
     settings: ClipSettings
+    needs: Needs
     seed: int
     training: bool
     workers: Workers
@@ -115,15 +117,45 @@ class Reader:
             except dali.Unfit as error:
                 unfit = str(error)
             frames = packed or segment.frames(times, canvas_of(settings))
-            waveform = segment.waveform(start, end, settings.sample_rate) if settings.sample_rate else None
-        if waveform is None:
-            return _Decoded(ClipInfo(row, seed, 0), frames, None, unfit)
-        speech = speech_spans(waveform, settings.sample_rate) if speech_draw < settings.speech_probability else []
-        return _Decoded(ClipInfo(row, seed, len(waveform), speech=tuple(speech)), frames, waveform, unfit)
+            waveform = segment.waveform(start, end, settings.sample_rate) if self.needs.sound else None
+            if waveform is None and self.needs.sound_required:
+                raise MediaError(wanted.video, "it has no sound, and its row names no audio file")
+            origin = (
+                self.manifest.source(row),
+                0.0 if segment.is_still else round(self.manifest.source_time(row, start), 3),
+            )
+            info = ClipInfo(
+                row, seed, 0 if waveform is None else len(waveform), cells=self.manifest.cells(row), origin=origin
+            )
+            if self.needs.text_columns:
+                info = self._with_text(info, segment, start, end)
+        if waveform is not None and speech_draw < settings.speech_probability:
+            info = dataclasses.replace(info, speech=tuple(speech_spans(waveform, settings.sample_rate)))
+        return _Decoded(info, frames, waveform, unfit)
+
+    def _with_text(self, clip: ClipInfo, segment: OpenSegment, start: float, end: float) -> ClipInfo:
+        """Without captions, the row's text is taken as spoken evenly through its segment."""
+        text = next(
+            (clip.cells[name] for name in self.needs.text_columns if clip.cells.get(name) not in (None, [])), None
+        )
+        if isinstance(text, list):  # several descriptions of one clip
+            text = text[clip.random("text").integers(len(text)) if self.training else 0]
+        if (cues := self.manifest.cues(clip.row)) is not None:
+            words = words_within(cues, start, end)
+        elif text is None and self.needs.text_required:
+            raise MediaError(
+                segment.picture.name, f"it has no captions, and its row no {' or '.join(self.needs.text_columns)}"
+            )
+        else:
+            spoken = str(clip.cells.get("text") or "") if isinstance(clip.cells.get("text"), str | None) else str(text)
+            words = words_within([Cue(segment.start, segment.end, spoken)], start, end)
+        return dataclasses.replace(
+            clip, text=" ".join(word for _, word in words) if text is None else str(text).strip(), words=words
+        )
 
     def _collate(self, job: Job, decoded: dict[int, _Decoded], skipped: list[tuple[str, str]]) -> Batch:
         places = {position: place for place, position in enumerate(decoded)}  # the job's own clips come first
-        sources = {position: self.manifest.source(clip.info.row) for position, clip in decoded.items()}
+        sources = {position: clip.info.origin[0] for position, clip in decoded.items()}
         own = {position: clip for position, clip in decoded.items() if position in job.positions}
         infos = []
         for position, clip in own.items():

@@ -28,7 +28,14 @@ def position_random(seed: int, position: int) -> np.random.Generator:
     return np.random.default_rng([seed, 1, position])
 
 
-def make_jobs(spans: Iterable[range], rows: int, seed: int, total: int | None = None) -> Iterator[Job]:
+def make_jobs(
+    spans: Iterable[range], rows: int, seed: int, total: int | None = None, shuffled: bool = True
+) -> Iterator[Job]:
+    """Unless `shuffled`, rows come in their own order and borrow no partners."""
+    if not shuffled:
+        yield from (Job(span, dict(zip(span, span, strict=True))) for span in spans)
+        return
+
     @functools.lru_cache(maxsize=4)
     def order(epoch: int) -> np.ndarray:
         return np.random.default_rng([seed, 0, epoch]).permutation(rows)

@@ -1,68 +1,74 @@
 """SOURCE, as the command line takes it, and its division into training and held-out rows."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..batch import Cells
 from ..errors import DataError
-from . import demo, shards, tables
-from .manifest import Manifest
+from . import datasets, demo, shards, tables
+from .listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_below
+from .manifest import SPLITS, Manifest
 
-VIDEO_SUFFIXES = (
-    *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"),
-    *(".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"),
-)
 MAX_HELD_OUT_VIDEOS = 1000
 
 
 def open_source(source: str | os.PathLike) -> Manifest:
-    """A folder of videos, a manifest, prepared shards, or "demo"."""
+    """A folder of videos, a manifest, prepared shards, a published dataset's folder, or "demo"."""
     if source == "demo":
         return Manifest.read(demo.ensure_demo())
     path = Path(source).expanduser()
     if path.is_dir():
-        return shards.open_shards(path) if shards.is_prepared(path) else _list_folder(path)
+        return shards.open_shards(path) if shards.is_prepared(path) else datasets.read(path) or _list_folder(path)
     if not path.exists():
         raise DataError(f"{source} does not exist")
     if path.suffix.lower() in VIDEO_SUFFIXES:
-        return Manifest.of(str(path), path.parent, pa.table({"video": [path.name]}))
+        return _of_files(str(path), path.parent, [path.name])
     if path.suffix.lower() not in tables.SUFFIXES:
         raise DataError(f"{source} is not a folder, a video or a manifest ({', '.join(tables.SUFFIXES)})")
     return Manifest.read(path)
 
 
+def open_inputs(files: str | os.PathLike | Sequence[str | os.PathLike], cells: Cells | None = None) -> list[Manifest]:
+    """Media files of any kind, and sources, in the order given. Every row gets `cells`."""
+    names = [os.fspath(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
+    manifests: list[Manifest] = []
+    for is_source, group in itertools.groupby(names, _names_many):
+        if is_source:
+            manifests += map(open_source, group)
+        else:
+            manifests.append(_of_files("the files given", Path(), list(group)))
+    return [each.with_cells(cells or {}) for each in manifests]
+
+
+def _names_many(name: str) -> bool:
+    return name == "demo" or Path(name).is_dir() or Path(name).suffix.lower() in tables.SUFFIXES
+
+
+def _of_files(name: str, root: Path, paths: list[str], **columns: list) -> Manifest:
+    try:
+        table = pa.table({"video": paths, **columns, tables.ROW: np.arange(1, len(paths) + 1)})
+    except UnicodeError as error:
+        raise DataError(f"{name}: a file's name is not UTF-8; rename it: {error}") from error
+    return Manifest(name, root.absolute(), table)
+
+
 def _list_folder(folder: Path) -> Manifest:
-    videos = sorted(_videos_below(folder))
+    """The first folder on a file's path is its label, after one named train, val or test, which is its split."""
+    videos = sorted(files_below(folder, VIDEO_SUFFIXES)) or sorted(files_below(folder, IMAGE_SUFFIXES))
     if not videos:
         raise DataError(f"{folder} holds no videos ({', '.join(VIDEO_SUFFIXES)})")
-    try:
-        table = pa.table({"video": videos, tables.ROW: np.arange(1, len(videos) + 1)})
-    except UnicodeError as error:
-        raise DataError(f"{folder} holds a file whose name is not UTF-8; rename it: {error}") from error
-    return Manifest(str(folder), folder.absolute(), table)
-
-
-def _videos_below(folder: Path) -> Iterator[str]:
-    """Relative paths. Links are followed, each folder once; hidden files, such as macOS's ._ twins, are not."""
-
-    def refuse(error: OSError) -> None:
-        raise DataError(f"{error.filename} cannot be listed: {error.strerror}")
-
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "lost+found")
-        prefix = os.path.relpath(parent, folder)
-        for name in names:
-            if name.lower().endswith(VIDEO_SUFFIXES) and not name.startswith("."):
-                yield name if prefix == "." else f"{prefix}/{name}"
+    columns: dict[str, list] = {}
+    splits = [SPLITS.get(each.partition("/")[0].lower()) for each in videos]
+    if all(splits) and "train" in splits:
+        columns["split"] = splits
+    labels = [next(iter(each.split("/")[len(columns) : -1]), None) for each in videos]
+    return _of_files(str(folder), folder, videos, **columns | ({"label": labels} if any(labels) else {}))
 
 
 def split_for_training(manifest: Manifest, share: float, seed: int) -> tuple[Manifest, Manifest]:

@@ -45,6 +45,13 @@ def load_waveform(path: str | PathLike, start: float = 0.0, end: float | None = 
         return torch.from_numpy(read_waveform(file, *_short_enough(file, *available(file, start, end))))
 
 
+def load_central_waveform(path: str | PathLike, seconds: float) -> Tensor:
+    with Container(path) as file:
+        require_audio(file)
+        start = max(file.duration - seconds, 0) / 2
+        return torch.from_numpy(read_waveform(file, start, min(start + seconds, file.duration)))
+
+
 def frame_times(start: float, end: float, count: int) -> list[float]:
     return [start + i * (end - start) / count for i in range(count)]
 

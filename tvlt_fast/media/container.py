@@ -139,6 +139,10 @@ class Container:
         return duration
 
     @property
+    def sound_duration(self) -> float:
+        return self._stream_end(self.audio) if self.audio else 0.0
+
+    @property
     def truncation(self) -> str | None:
         if (promised := self._promised_duration()) > self.duration:
             return f"it is truncated: its data ends at {self.duration:.2f} s of {promised:.2f} s"
@@ -157,7 +161,7 @@ class Container:
 
     def _ends_everywhere(self) -> float:
         """On the container's own clock, as Matroska's duration is, and counting sound that outlasts the picture."""
-        return self.origin + max(self.duration, self._stream_end(self.audio) if self.audio else 0)
+        return self.origin + max(self.duration, self.sound_duration)
 
     def _cut_off_at(self, stream: Any) -> float | None:
         """When the first packet that the index places beyond the end of the file is due, if there is one."""

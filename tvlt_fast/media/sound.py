@@ -18,7 +18,7 @@ def read_waveform(file: Container, start: float, end: float, rate: int = SAMPLE_
     """float32 samples. Where the track has nothing, because it starts late or has a gap, there is silence."""
     waveform = np.zeros(max(round((end - start) * rate), 1), np.float32)
     for time, piece in _unbroken_pieces(file, start - LEAD_IN, end + MARGIN):
-        samples, at = _mono(piece, rate), round((time - start) * rate)
+        samples, at = mono(piece, rate), round((time - start) * rate)
         first, last = max(at, 0), min(at + len(samples), len(waveform))
         if first < last:
             waveform[first:last] = samples[first - at : last - at]
@@ -60,7 +60,7 @@ def _decode(file: Container, start: float, end: float) -> Iterator[Any]:
         yield from decoder.decode(each)
 
 
-def _mono(piece: Any, rate: int) -> np.ndarray:
+def mono(piece: Any, rate: int) -> np.ndarray:
     """The plain mean of the channels, as the authors took it; FFmpeg's own downmix weights them."""
     resampler = av.AudioResampler("flt", rate=rate, threads=1)
     parts = [*resampler.resample(piece), *resampler.resample(None)]

@@ -31,6 +31,23 @@ def translate(theirs: Tensors, document: dict[str, Any], source: str) -> tuple[d
     return _infer_config(ours, document), rest | ours
 
 
+def to_theirs(ours: Tensors, table: names.Names) -> tuple[Tensors, list[str]]:
+    """The reverse of `translate`; also our names that the table lacks."""
+    theirs: Tensors = {}
+    rest = dict(ours)
+    for name, parts in _pairs(table, ours):
+        if name in rest:
+            pieces = _to_their_layout(name, rest.pop(name)).chunk(len(parts))
+            theirs |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
+    return theirs, list(rest)
+
+
+def labels_in(document: dict[str, Any], outputs: int) -> list[str]:
+    """From Hugging Face's id2label, unless that holds only its placeholders."""
+    labels = [document.get("id2label", {}).get(str(number), f"LABEL_{number}") for number in range(outputs)]
+    return [] if all(label == f"LABEL_{number}" for number, label in enumerate(labels)) else labels
+
+
 def _without_wrappers(tensors: Tensors) -> Tensors:
     """Strip the prefixes of Lightning, DDP and torch.compile; add the one that a bare TvltModel lacks."""
     tensors = {re.sub(r"^((transformer|module|_orig_mod)\.)+", "", name): each for name, each in tensors.items()}
@@ -65,6 +82,14 @@ def _to_our_layout(name: str, tensor: Tensor) -> Tensor:
         return tensor[0]
     if name.startswith(VIDEO_HEAD):  # they predict pixel by pixel, we channel by channel
         return tensor.unflatten(0, (-1, 3)).transpose(0, 1).flatten(0, 1)
+    return tensor
+
+
+def _to_their_layout(name: str, tensor: Tensor) -> Tensor:
+    if name.endswith(("_token", ".modality", ".time", ".place")):
+        return tensor.view(1, -1, tensor.shape[-1])
+    if name.startswith(VIDEO_HEAD):
+        return tensor.unflatten(0, (3, -1)).transpose(0, 1).flatten(0, 1)
     return tensor
 
 
@@ -106,10 +131,14 @@ def _infer_config(tensors: Tensors, document: dict[str, Any]) -> dict[str, Any]:
         "max_frames": "video_embedding.positions.time",
         "max_audio_steps": "audio_embedding.positions.time",
         "outputs": "classifier.out.weight",
+        "vocabulary": "text_embedding.words.weight",
+        "max_text_tokens": "text_embedding.places.weight",
     }
     config |= {field: len(tensors[name]) for field, name in sizes.items() if name in tensors}
     if "decoder_width" in config:
         config["decoder_heads"] = document.get("decoder_num_attention_heads", max(config["decoder_width"] // 32, 1))
+    if "vocabulary" in config:
+        config["language"] = "text"
     if "outputs" in config:
         config["classifier_pooler"] = "classifier.pooler.weight" in tensors
     if "audio_embedding.weight" in tensors:

@@ -1,4 +1,4 @@
-"""The small networks that read [CLS]."""
+"""The small networks that read a token's final state."""
 
 from collections import OrderedDict
 
@@ -22,6 +22,17 @@ def matching(width: int) -> nn.Sequential:
     return nn.Sequential(OrderedDict(_pooler(width), out=_output(width, 1)))
 
 
+def two_layers(inputs: int, hidden: int, outputs: int, epsilon: float = 1e-5) -> nn.Sequential:
+    layers = {"hidden": linear(inputs, hidden), "gelu": nn.GELU(), "norm": nn.LayerNorm(hidden, epsilon)}
+    return nn.Sequential(OrderedDict(layers, out=_output(hidden, outputs)))
+
+
+def one_layer(width: int, outputs: int, dropout: float = 0.0) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(dropout=nn.Dropout(dropout), out=_output(width, outputs)))
+
+
 def classifier(width: int, outputs: int, pooler: bool) -> nn.Sequential:
-    layers = {"hidden": linear(width, 2 * width), "norm": nn.LayerNorm(2 * width), "gelu": nn.GELU()}
+    """With a pooler it is the authors'; without, Hugging Face's, whose norm has another epsilon."""
+    norm = nn.LayerNorm(2 * width, 1e-5 if pooler else 1e-6)
+    layers = {"hidden": linear(width, 2 * width), "norm": norm, "gelu": nn.GELU()}
     return nn.Sequential(OrderedDict((_pooler(width) if pooler else {}) | layers, out=_output(2 * width, outputs)))

@@ -4,6 +4,7 @@ An entry that names a module covers its weight and bias. Three names stand for q
 """
 
 Names = dict[str, str | tuple[str, ...]]
+VQA_ANSWERS = 3129
 
 
 def _stack(ours: str, blocks: str, norm: str, layers: dict[str, str]) -> Names:
@@ -63,6 +64,14 @@ AUTHORS: Names = {
     **_matching_head("matching_head", "matching_score"),
     **_matching_head("ranking_head", "rank_output"),
     **authors_classifier("classifier"),
+    "text_embedding.words": "text_embeddings.word_embeddings",
+    "text_embedding.places": "text_embeddings.position_embeddings",
+    "text_embedding.types": "text_embeddings.token_type_embeddings",
+    "text_embedding.norm": "text_embeddings.LayerNorm",
+    "word_head.hidden": "mlm_score.transform.dense",
+    "word_head.norm": "mlm_score.transform.LayerNorm",
+    "word_head.out.weight": "mlm_score.decoder.weight",
+    "word_head.out.bias": "mlm_score.bias",
 }
 
 HUGGING_FACE_TVLT: Names = {

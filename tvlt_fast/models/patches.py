@@ -4,7 +4,8 @@ All planning is on the host, in [clips, slots] grids; only the pixels and the to
 """
 
 import dataclasses
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -81,12 +82,36 @@ def number_cells(flags: Tensor) -> Tensor:
     return (flags.flatten().cumsum(0) - 1).view_as(flags).where(flags, -1)
 
 
-def interleave(*parts: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Join packed parts, each (tokens, count per clip), into one sequence a clip; returns it with its lengths."""
+class Part(NamedTuple):
+    """Packed tokens, and on the host how many of them each clip has."""
+
+    tokens: Tensor
+    counts: Tensor
+
+    @classmethod
+    def repeated(cls, tokens: Tensor, clips: int) -> "Part":
+        """The same token, or the same few, for every clip."""
+        tokens = torch.atleast_2d(tokens)
+        return cls(tokens.repeat(clips, 1), torch.full((clips,), len(tokens)))
+
+    @classmethod
+    def even(cls, tokens: Tensor) -> "Part":
+        """From [clips, count, width]."""
+        return cls(tokens.flatten(0, 1), torch.full(tokens.shape[:1], tokens.shape[1]))
+
+
+def interleave(*parts: Part, read: Sequence[bool | Tensor] | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Join the parts into one sequence a clip: the arguments of a Transformer.
+
+    `read` says whose outputs are wanted: for each part, all its tokens, none, or a flag for each.
+    """
     tokens, counts = zip(*parts, strict=True)
-    clips = torch.cat([torch.repeat_interleave(each) for each in counts])
-    order = ops.to_device(clips.argsort(stable=True), tokens[0].device)
-    return torch.cat(tokens).index_select(0, order), torch.stack(counts).sum(0)
+    order, wanted = torch.cat([torch.repeat_interleave(each) for each in counts]).argsort(stable=True), None
+    if read is not None:
+        wanted = torch.cat([torch.as_tensor(flags).expand(len(each)) for flags, each in zip(read, tokens, strict=True)])
+        wanted = wanted[order]
+    joined = torch.cat(tokens).index_select(0, ops.to_device(order, tokens[0].device))
+    return joined, torch.stack(counts).sum(0), wanted
 
 
 def learned(*shape: int) -> nn.Parameter:
@@ -111,7 +136,8 @@ class PatchEmbedding(nn.Module):
         self.weight, self.bias = nn.Parameter(flat.view(width, channels, *size)), nn.Parameter(torch.zeros(width))
         self.positions = Positions(steps, places, width)
 
-    def forward(self, patches: Patches) -> tuple[Tensor, Tensor]:
-        """The packed tokens, and how many each clip has."""
-        table = self.positions(patches.ids.shape[1]) + self.bias
-        return ops.patch_embedding(patches.source, patches.index, self.weight, table, patches.heights), patches.counts
+    def forward(self, patches: Patches) -> Part:
+        return Part(self.embed(patches.source, patches.index, patches.ids.shape[1], patches.heights), patches.counts)
+
+    def embed(self, source: Tensor, index: Tensor, slots: int, heights: Tensor | None) -> Tensor:
+        return ops.patch_embedding(source, index, self.weight, self.positions(slots) + self.bias, heights)

@@ -1,5 +1,7 @@
 """The one pre-norm transformer stack, over packed tokens: [tokens, width] plus each sequence's length."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,13 +11,29 @@ from torch.utils.checkpoint import checkpoint
 
 import tvlt_kernels as ops
 
-EPSILON = 1e-6
+QUICK_GELU = 1.702
 
 
-def linear(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """How the models' blocks differ. The defaults are TVLT's."""
+
+    epsilon: float = 1e-6
+    dropout: float = 0.0  # on both branches
+    input_biases: bool = True  # of the QKV layer and the MLP's first
+    output_biases: bool = True
+    quick_gelu: bool = False  # x * sigmoid(1.702 x)
+    rms_norm: bool = False  # before attention and after the last block
+
+
+TVLT = Style()
+
+
+def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
     nn.init.xavier_uniform_(layer.weight)
-    nn.init.zeros_(layer.bias)
+    if bias:
+        nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -35,6 +53,9 @@ class Subset(NamedTuple):
     packing: Packing
 
 
+Attend = Callable[[Tensor, Tensor, int], Tensor]  # what stands in for `ops.attention`, with its arguments
+
+
 class Stream(NamedTuple):
     """The residual stream, and the last branch's output and bias, which the next norm adds on its way."""
 
@@ -42,57 +63,74 @@ class Stream(NamedTuple):
     branch: Tensor | None = None
     branch_bias: Tensor | None = None
 
-    def normed(self, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-        return ops.add_layer_norm(*self, norm.weight, norm.bias, norm.eps)
+    def normed(self, norm: nn.LayerNorm | nn.RMSNorm) -> tuple[Tensor, Tensor]:
+        if isinstance(norm, nn.LayerNorm):
+            return ops.add_layer_norm(*self, norm.weight, norm.bias, norm.eps)
+        residual = sum((each for each in self[1:] if each is not None), self.residual)
+        return residual, norm(residual)
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, style: Style) -> None:
         super().__init__()
-        self.head_shape = heads, width // heads
-        self.attention_norm = nn.LayerNorm(width, EPSILON)
-        self.qkv, self.projection = linear(width, 3 * width), linear(width, width)
-        self.mlp_norm = nn.LayerNorm(width, EPSILON)
-        self.up, self.down = linear(width, 4 * width), linear(4 * width, width)
+        self.head_shape, self.style = (heads, width // heads), style
+        self.attention_norm = (nn.RMSNorm if style.rms_norm else nn.LayerNorm)(width, style.epsilon)
+        self.qkv = linear(width, 3 * width, style.input_biases)
+        self.projection = linear(width, width, style.output_biases)
+        self.mlp_norm = nn.LayerNorm(width, style.epsilon)
+        self.up, self.down = linear(width, 4 * width, style.input_biases), linear(4 * width, width, style.output_biases)
         self.fp8 = False  # run the four linear layers in 8-bit floats
 
-    def forward(self, stream: Stream, packing: Packing, subset: Subset | None) -> Stream:
+    def forward(self, stream: Stream, packing: Packing, subset: Subset | None, attend: Attend | None) -> Stream:
         residual, x = stream.normed(self.attention_norm)
-        if subset is None:
-            mixed = ops.attention(
-                self._linear(x, self.qkv.weight, self.qkv.bias).unflatten(1, (3, *self.head_shape)), *packing
-            )
+        if subset is None or attend is not None:
+            qkv = self._linear(x, self.qkv.weight, self.qkv.bias).unflatten(1, (3, *self.head_shape))
+            mixed = (attend or ops.attention)(qkv, *packing)
+            mixed = mixed if subset is None else mixed.index_select(0, subset.rows)
         else:
-            residual, mixed = residual.index_select(0, subset.rows), self._attend_subset(x, packing, subset)
+            mixed = self._attend_subset(x, packing, subset)
+        residual = residual if subset is None else residual.index_select(0, subset.rows)
         branch = self._linear(mixed.flatten(1), self.projection.weight)
-        residual, x = Stream(residual, branch, self.projection.bias).normed(self.mlp_norm)
-        return Stream(residual, self._mlp(x), self.down.bias)
+        residual, x = self._joined(residual, branch, self.projection.bias).normed(self.mlp_norm)
+        return self._joined(residual, self._mlp(x), self.down.bias)
+
+    def _joined(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Stream:
+        if not (self.training and self.style.dropout):
+            return Stream(residual, branch, bias)
+        return Stream(
+            residual, F.dropout(branch if bias is None else branch + bias.to(branch.dtype), self.style.dropout)
+        )
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.fp8_linear(x, weight, bias) if self.fp8 else F.linear(x, weight, bias)
 
     def _mlp(self, x: Tensor) -> Tensor:
-        if self.fp8:
-            return self._linear(F.gelu(self._linear(x, self.up.weight, self.up.bias)), self.down.weight)
-        return ops.mlp(x, self.up.weight, self.up.bias, self.down.weight)
+        up, bias, down = self.up.weight, self.up.bias, self.down.weight
+        bias = up.new_zeros(len(up)) if bias is None else bias
+        if self.style.quick_gelu:  # with its factor folded into the weights, it is one pass of SiLU
+            return self._linear(F.silu(self._linear(x, QUICK_GELU * up, QUICK_GELU * bias)), down / QUICK_GELU)
+        return self._linear(F.gelu(self._linear(x, up, bias)), down) if self.fp8 else ops.mlp(x, up, bias, down)
 
     def _attend_subset(self, x: Tensor, packing: Packing, subset: Subset) -> Tensor:
         sizes = [x.shape[1], 2 * x.shape[1]]
-        (q_weight, kv_weight), (q_bias, kv_bias) = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
+        q_weight, kv_weight = self.qkv.weight.split(sizes)
+        q_bias, kv_bias = self.qkv.bias.split(sizes) if self.style.input_biases else (None, None)
         queries = self._linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, self.head_shape)
         kv = self._linear(x, kv_weight, kv_bias).unflatten(1, (2, *self.head_shape))
         return ops.subset_attention(queries, *subset.packing, kv, *packing)
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, depth: int, heads: int) -> None:
+    def __init__(self, width: int, depth: int, heads: int, style: Style = TVLT) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
-        self.norm = nn.LayerNorm(width, EPSILON)
+        self.blocks = nn.ModuleList(Block(width, heads, style) for _ in range(depth))
+        self.norm = (nn.RMSNorm if style.rms_norm else nn.LayerNorm)(width, style.epsilon)
         self.recompute = False  # keep only each block's input, and run the block again in the backward
         self.forward_flops = 0  # a running total, for the utilisation that the trainer reports
 
-    def forward(self, tokens: Tensor, lengths: Tensor, wanted: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, lengths: Tensor, wanted: Tensor | None = None, attend: Attend | None = None
+    ) -> Tensor:
         """`lengths` and `wanted` are on the host. Given `wanted`, one flag a token, only those tokens are
         returned, and the last block spends nothing on the others beyond their keys and values.
         """
@@ -104,10 +142,13 @@ class Transformer(nn.Module):
             subset = Subset(rows, Packing.of(wanted_lengths, tokens.device))
         self.forward_flops += (len(self.blocks) - 1) * self._block_flops(lengths, lengths)
         self.forward_flops += self._block_flops(wanted_lengths, lengths)
+        return self.run(tokens, packing, subset, attend)
 
+    def run(self, tokens: Tensor, packing: Packing, subset: Subset | None, attend: Attend | None = None) -> Tensor:
+        """`forward`, with its plan already on the device."""
         stream = Stream(tokens)
         for block in self.blocks:
-            arguments = stream, packing, subset if block is self.blocks[-1] else None
+            arguments = stream, packing, subset if block is self.blocks[-1] else None, attend
             stream = checkpoint(block, *arguments, use_reentrant=False) if self.recompute else block(*arguments)
         return stream.normed(self.norm)[1]
 

@@ -1,94 +1,57 @@
-"""TVLT: one transformer over video patches and log-Mel patches (Tang et al., NeurIPS 2022)."""
+"""TVLT: one transformer over video patches and log-Mel patches (Tang et al., NeurIPS 2022).
+
+"Language" is the side that is not video: audio patches, or in the text-based counterpart, subwords.
+"""
 
 import dataclasses
-from os import PathLike
-from typing import Any, Self
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import tvlt_kernels as ops
 from tvlt_kernels.tensors import Lengths
 
-from ..batch import ClipSettings
+from ..batch import Batch, ClipSettings
 from ..errors import SettingError
-from ..settings import Settings, setting
 from . import heads, weights
+from .base import Model
 from .decoder import Decoder
-from .patches import FRAME_PATCHES, FRAME_SIZE, VIDEO_PATCH, PatchEmbedding, Patches, interleave, learned
+from .patches import FRAME_PATCHES, FRAME_SIZE, VIDEO_PATCH, Part, PatchEmbedding, Patches, interleave, learned
+from .text import Text, TextEmbedding
 from .transformer import Transformer
+from .tvlt_config import TvltConfig
+
+Language = Patches | Text
 
 
-@dataclasses.dataclass(frozen=True)
-class TvltConfig(Settings):
-    width: int = setting(768, "the encoder's width", low=1)
-    depth: int = setting(12, "the encoder's layers", low=1)
-    heads: int = setting(12, "the encoder's attention heads", low=1)
-    decoder_width: int = setting(512, "the decoder's width", low=1)
-    decoder_depth: int = setting(8, "the decoder's layers; 0 for no decoder")
-    decoder_heads: int = setting(16, "the decoder's attention heads", low=1)
-    joint_decoding: bool = setting(False, "decode audio and video as one sequence")
-    audio_patch: str = setting("16x16", "an audio patch's Mel frames x bands", choices=("16x16", "2x128"))
-    max_frames: int = setting(64, "the most video frames that a clip may have", low=1)
-    max_audio_steps: int = setting(1020, "the most audio patches along time that a clip may have", low=1)
-    outputs: int = setting(0, "the classifier's outputs; 0 for no classifier")
-    classifier_pooler: bool = setting(True, "start the classifier with a dense layer and tanh, as the authors do")
-    ranking_head: bool = setting(False, "have a second matching head, as the released retrieval weights do")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.width % self.heads or self.decoder_width % self.decoder_heads:
-            raise SettingError("width must be a multiple of heads, and decoder_width of decoder_heads")
-
-    @property
-    def audio_patch_size(self) -> tuple[int, int]:
-        frames, bands = self.audio_patch.split("x")
-        return int(frames), int(bands)
-
-
-class Tvlt(nn.Module):
-    load_report: weights.LoadReport  # set by from_pretrained
+class Tvlt(Model):
+    name, config_class = "tvlt", TvltConfig
+    config: TvltConfig
 
     def __init__(self, config: TvltConfig | None = None) -> None:
         super().__init__()
         self.config = config = config or TvltConfig()
-        width, audio_patch = config.width, config.audio_patch_size
+        width, patch = config.width, config.audio_patch_size
         self.cls_token = learned(width)
-        self.audio_embedding = PatchEmbedding(
-            1, audio_patch, config.max_audio_steps, ops.BANDS // audio_patch[1], width
-        )
+        if self.reads_text:
+            self.text_embedding = TextEmbedding(config.vocabulary, config.max_text_tokens, width)
+            self.word_head = heads.two_layers(width, width, config.vocabulary, 1e-12)
+        else:
+            self.audio_embedding = PatchEmbedding(1, patch, config.max_audio_steps, ops.BANDS // patch[1], width)
         self.video_embedding = PatchEmbedding(3, VIDEO_PATCH, config.max_frames, FRAME_PATCHES, width)
         self.encoder = Transformer(width, config.depth, config.heads)
+        if config.separate_encoders:  # `encoder` then sees video alone
+            self.language_encoder = Transformer(width, config.depth, config.heads)
+            self.fusion = Transformer(width, config.fusion_depth, config.heads)
         self.matching_head = heads.matching(width)
         self.ranking_head = heads.matching(width) if config.ranking_head else None
         self.classifier = heads.classifier(width, config.outputs, config.classifier_pooler) if config.outputs else None
         self.decoder = None
         if config.decoder_depth:
-            embeddings = {"audio": self.audio_embedding, "video": self.video_embedding}
+            embeddings = ({} if self.reads_text else {"audio": self.audio_embedding}) | {"video": self.video_embedding}
             sizes = config.decoder_width, config.decoder_depth, config.decoder_heads
             self.decoder = Decoder(embeddings, width, *sizes, config.joint_decoding)
-
-    @classmethod
-    def from_pretrained(cls, source: str | PathLike, **config: Any) -> Self:
-        """Load a run, an export, a released checkpoint or ImageNet MAE weights; see docs/model.md.
-
-        Keywords override fields of the stored configuration. `load_report` says what was loaded.
-        """
-        stored = weights.read(source)
-        model = cls(TvltConfig(**stored.config | config))
-        model.load_report = weights.load_into(model, stored)
-        return model.eval()
-
-    def save_pretrained(self, folder: str | PathLike, **extras: Any) -> None:
-        """Write model.safetensors and config.json, with any `extras`, into `folder`, which must hold neither."""
-        weights.write(folder, dataclasses.asdict(self.config), self.state_dict(), **extras)
-
-    def check_fits(self, clips: ClipSettings) -> None:
-        """Raise unless the model can take such clips."""
-        if (clips.frame_height, clips.frame_width, clips.sample_rate) != (FRAME_SIZE, FRAME_SIZE, ops.SAMPLE_RATE):
-            raise SettingError(f"TVLT takes frames of {FRAME_SIZE} x {FRAME_SIZE} and sound at {ops.SAMPLE_RATE} Hz")
-        self._check_frames(clips.num_frames)
-        self._check_mel_frames(ops.count_mel_frames(clips.window_samples))
 
     def match(self, video: Tensor, mel: Tensor, mel_lengths: Lengths, frame_counts: Lengths | None = None) -> Tensor:
         """For each clip, the logit that its sound belongs to its frames.
@@ -112,7 +75,20 @@ class Tvlt(nn.Module):
             raise ValueError(f"video has {len(video)} clips but mel has {len(mel)}")
         return self.summarise(self.audio_patches(mel, mel_lengths), self.video_patches(video, frame_counts))
 
+    def embed_clips(self, batch: Batch) -> Tensor:
+        language, video = self.inputs_of(batch)
+        return self.summarise(language, video.of_clips(torch.arange(len(batch.clips))))
+
+    def inputs_of(self, batch: Batch) -> tuple[Language, Patches]:
+        """The video includes the partners that the batch has borrowed."""
+        video = self.video_patches(batch.video, batch.frame_counts)
+        if self.reads_text:
+            return self.subwords([clip.text for clip in batch.clips]), video
+        return self.audio_patches(batch.mel(), batch.mel_lengths), video
+
     def audio_patches(self, mel: Tensor, mel_lengths: Lengths) -> Patches:
+        if self.reads_text:
+            raise ValueError("this model reads text, not sound: use summarise(subwords(texts), video_patches(video))")
         patches = Patches.of_mel(mel, mel_lengths, self.config.audio_patch_size)
         self._check_mel_frames(patches.source.shape[3])
         return patches
@@ -122,32 +98,88 @@ class Tvlt(nn.Module):
         self._check_frames(video.shape[1])
         return patches
 
-    def summarise(self, audio: Patches, video: Patches) -> Tensor:
-        """Encode [CLS], audio and video together, and return the state of [CLS]."""
-        clips = len(video.ids)
-        cls_tokens = self.cls_token.expand(clips, -1), torch.ones(clips, dtype=torch.int64)
-        tokens, lengths = interleave(cls_tokens, self.audio_embedding(audio), self.video_embedding(video))
-        is_cls = torch.zeros(len(tokens), dtype=torch.bool).index_fill(0, lengths.cumsum(0) - lengths, True)
-        return self.encoder(tokens, lengths, is_cls)
+    def subwords(self, texts: Sequence[str]) -> Text:
+        first, last = map(self.tokenizer.special, ("[CLS]", "[SEP]"))
+        rows = (self.tokenizer.encode(text)[: self.config.max_text_tokens - 2] for text in texts)
+        return Text.of([[first, *row, last] if row else [] for row in rows])
 
-    def reconstruct(self, audio: Patches, video: Patches, shown_audio: Tensor, shown_video: Tensor) -> list[Tensor]:
-        """Predict the patches that the [clips, slots] masks do not show: a row each, for audio and for video."""
+    def summarise(self, language: Language, video: Patches) -> Tensor:
+        """Encode [CLS], language and video together, and return the state of [CLS]."""
+        return self.fuse(self.language_tokens(language), self.video_tokens(video))
+
+    def language_tokens(self, language: Language) -> Part:
+        """All that does not depend on which video it is paired with."""
+        part = self.text_embedding(language) if isinstance(language, Text) else self.audio_embedding(language)
+        return Part(self.language_encoder(*part), part.counts) if self.config.separate_encoders else part
+
+    def video_tokens(self, video: Patches) -> Part:
+        part = self.video_embedding(video)
+        return Part(self.encoder(*part), part.counts) if self.config.separate_encoders else part
+
+    def fuse(self, language: Part, video: Part, read: Tensor | None = None) -> Tensor:
+        """The states of [CLS], or else of the language tokens that `read` flags."""
+        cls = Part.repeated(self.cls_token, len(video.counts))
+        return self._joint(
+            *interleave(cls, language, video, read=[read is None, False if read is None else read, False])
+        )
+
+    def reconstruct(
+        self, language: Language, video: Patches, shown_audio: Tensor | None, shown_video: Tensor
+    ) -> list[Tensor]:
+        """Predict the patches that the [clips, slots] masks do not show: a row each, for any audio and for video."""
         if self.decoder is None:
             raise ValueError("this model has no decoder (decoder_depth is 0)")
-        visible = audio.where(shown_audio), video.where(shown_video)
-        encoded = self.encoder(*interleave(self.audio_embedding(visible[0]), self.video_embedding(visible[1])))
-        return self.decoder(encoded, (audio, video), visible)
+        frames = video.where(shown_video)
+        if isinstance(language, Text):
+            parts = interleave(self.language_tokens(language), self.video_tokens(frames), read=[False, True])
+            return self.decoder(self._joint(*parts), [video], [frames])
+        sound = language.where(shown_audio)  # type: ignore[arg-type]
+        encoded = self._joint(*interleave(self.language_tokens(sound), self.video_tokens(frames)))
+        return self.decoder(encoded, [language, video], [sound, frames])
 
     def reconstruction_errors(
-        self, audio: Patches, video: Patches, shown_audio: Tensor, shown_video: Tensor
+        self, language: Language, video: Patches, shown_audio: Tensor | None, shown_video: Tensor
     ) -> list[Tensor]:
-        """Each hidden patch's mean squared error, summed: one number for audio, one for video."""
-        predictions = self.reconstruct(audio, video, shown_audio, shown_video)
-        hidden = audio.where(~shown_audio), video.where(~shown_video)
+        """Each hidden patch's mean squared error, summed: one number for any audio, one for video."""
+        predictions = self.reconstruct(language, video, shown_audio, shown_video)
+        hidden = [video.where(~shown_video)]
+        if isinstance(language, Patches) and shown_audio is not None:
+            hidden.insert(0, language.where(~shown_audio))
         return [
             ops.masked_mse(prediction, patches.source, patches.index, patches.size, patches.heights)
             for prediction, patches in zip(predictions, hidden, strict=True)
         ]
+
+    @property
+    def _joint(self) -> Transformer:
+        return self.fusion if self.config.separate_encoders else self.encoder
+
+    @property
+    def reads_text(self) -> bool:
+        return self.config.language == "text"
+
+    has_words = reads_text
+
+    @property
+    def reads_sound(self) -> bool:
+        return not self.reads_text
+
+    def essential(self, name: str) -> bool:
+        return name.startswith(("encoder.", "cls_token", "video_embedding.weight"))
+
+    def adapted(self, stored: weights.Stored) -> weights.Stored:
+        """Both of two separate encoders start from a joint one."""
+        if not self.config.separate_encoders:
+            return stored
+        copies = {f"language_{name}": each for name, each in stored.tensors.items() if name.startswith("encoder.")}
+        return dataclasses.replace(stored, tensors=copies | stored.tensors)
+
+    def check_fits(self, clips: ClipSettings) -> None:
+        if (clips.frame_height, clips.frame_width) != (FRAME_SIZE,) * 2 or clips.sample_rate != ops.SAMPLE_RATE:
+            raise SettingError(f"TVLT takes frames of {FRAME_SIZE} x {FRAME_SIZE} and sound at {ops.SAMPLE_RATE} Hz")
+        self._check_frames(clips.num_frames)
+        if self.reads_sound:
+            self._check_mel_frames(ops.count_mel_frames(clips.window_samples))
 
     def _check_frames(self, frames: int) -> None:
         if frames > self.config.max_frames:

@@ -6,6 +6,7 @@ import json
 import logging
 import pickle
 import re
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from . import formats
 
 FORMAT_VERSION = 1
 CONFIG_FILE, TENSOR_FILE, CHECKPOINTS = "config.json", "model.safetensors", "checkpoints"
+TOKENIZER_FILE = "tokenizer.json"
 FOLDER_TENSOR_FILES = (TENSOR_FILE, "pytorch_model.bin")
 
 logger = logging.getLogger("tvlt_fast")
@@ -30,7 +32,9 @@ class Stored:
     source: str
     config: dict[str, Any]  # fields of the model's configuration
     tensors: dict[str, Tensor]  # under our names where they have one
-    document: dict[str, Any]  # the whole of config.json, or nothing
+    document: dict[str, Any]  # our config.json; for other formats, just the labels
+    model: str = "tvlt"
+    tokenizer: str | None = None  # the text of tokenizer.json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +54,16 @@ class LoadReport:
         )
 
 
-def write(folder: str | PathLike, config: dict[str, Any], tensors: dict[str, Tensor], **extras: Any) -> None:
+def write(folder: str | PathLike, document: dict[str, Any], tensors: dict[str, Tensor], tokenizer: str | None) -> None:
     folder = Path(folder)
-    if taken := [name for name in (CONFIG_FILE, TENSOR_FILE) if (folder / name).exists()]:
+    if taken := [name for name in (CONFIG_FILE, TENSOR_FILE, TOKENIZER_FILE) if (folder / name).exists()]:
         raise WeightsError(f"{folder / taken[0]} exists already; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     with files.atomically(folder / TENSOR_FILE) as partial:
         save_tensors(tensors, partial)
-    document = {"format": "tvlt-fast", "format_version": FORMAT_VERSION, "model": "tvlt", "config": config, **extras}
+    if tokenizer:
+        files.write_text(folder / TOKENIZER_FILE, tokenizer)
+    document = {"format": "tvlt-fast", "format_version": FORMAT_VERSION, **document}
     files.write_text(folder / CONFIG_FILE, json.dumps(document, indent=2) + "\n")
 
 
@@ -78,7 +84,11 @@ def read(source: str | PathLike) -> Stored:
     try:
         has_config = path.name in FOLDER_TENSOR_FILES and (path.parent / CONFIG_FILE).exists()
         document = json.loads((path.parent / CONFIG_FILE).read_bytes()) if has_config else {}
-        tensors = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        tensors, notes = (
+            (safetensors.torch.load_file(path), {}) if path.suffix == ".safetensors" else _read_pickle(path)
+        )
+        has_tokenizer = has_config and (path.parent / TOKENIZER_FILE).exists()
+        tokenizer = (path.parent / TOKENIZER_FILE).read_text("utf-8") if has_tokenizer else None
     except (
         OSError,
         ValueError,
@@ -90,14 +100,15 @@ def read(source: str | PathLike) -> Stored:
     ) as error:
         raise WeightsError(f"{path} is damaged or is not a file of weights: {str(error)[:300]}") from error
     if document.get("format") != "tvlt-fast":
-        return Stored(str(source), *formats.translate(tensors, document, str(source)), document)
+        config, tensors = formats.translate(tensors, document := notes | document, str(source))
+        return Stored(str(source), config, tensors, {"labels": formats.labels_in(document, config.get("outputs", 0))})
     if document["format_version"] > FORMAT_VERSION:
         raise WeightsError(f"{source} has format version {document['format_version']}; upgrade tvlt-fast to read it")
-    return Stored(str(source), document["config"], tensors, document)
+    return Stored(str(source), document["config"], tensors, document, document["model"], tokenizer)
 
 
-def load_into(model: nn.Module, stored: Stored) -> LoadReport:
-    """Fails unless the whole encoder is loaded and every tensor that has a place fits it."""
+def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]) -> LoadReport:
+    """Fails unless every `essential` tensor is loaded and every tensor that has a place fits it."""
     own = model.state_dict()
     shared = {name: stored.tensors[name] for name in own if name in stored.tensors}
     for name, tensor in shared.items():
@@ -105,7 +116,7 @@ def load_into(model: nn.Module, stored: Stored) -> LoadReport:
             shapes = f"{list(tensor.shape)} there, {list(own[name].shape)} in the model"
             raise WeightsError(f"{stored.source} does not fit the model: {name} is {shapes}")
     missing, unused = [name for name in own if name not in shared], [name for name in stored.tensors if name not in own]
-    if absent := [name for name in missing if name.startswith(("encoder.", "cls_token", "video_embedding.weight"))]:
+    if absent := [name for name in missing if essential(name)]:
         raise WeightsError(f"{stored.source} lacks {len(absent)} of the encoder's tensors, such as {absent[0]}")
     model.load_state_dict(shared, strict=False)
     report = LoadReport(list(shared), missing, unused)
@@ -143,8 +154,11 @@ def _download(name: str) -> Path:
     raise WeightsError(f"{name} is not a local path, and Hugging Face did not supply it: {failure}") from failure
 
 
-def _read_pickle(path: Path) -> dict[str, Tensor]:
-    """Trainers pickle their own objects beside the tensors. Each is read as an inert mapping, never run."""
+def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and what export.py noted with them.
+
+    Trainers pickle their own objects beside the tensors. Each is read as an inert mapping, never run.
+    """
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
@@ -155,4 +169,5 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
             stored = stored[wrapper]
     if not isinstance(stored, dict):
         raise TypeError(f"it holds a {type(stored).__name__}, not named tensors")
-    return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+    tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+    return tensors, getattr(stored, "_metadata", {}).get("", {})

@@ -1,4 +1,4 @@
-"""Which patches a masked autoencoder gets to see. Each clip's choice depends on its own seed alone."""
+"""Which patches and words a model gets to see. Each clip's choice depends on its own seed alone."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ import tvlt_kernels as ops
 
 from ..batch import ClipInfo
 from ..models.patches import FRAME_PATCHES, Patches
+from ..models.text import Text
 
 
 def count_shown(patches: int, hidden_share: float) -> int:
@@ -36,3 +37,20 @@ def shown_audio(clips: Sequence[ClipInfo], audio: Patches, hidden_share: float) 
             rank[(start <= centres[:patches]) & (centres[:patches] < end)] += 1
         row[rank.argsort()[: count_shown(patches, hidden_share)]] = True
     return torch.from_numpy(shown)
+
+
+def hidden_words(clips: Sequence[ClipInfo], text: Text, share: float, mask_id: int, ids: range) -> tuple[Text, Tensor]:
+    """The corrupted text, and [clips, slots] flags on the subwords to predict: at least one, and neither end."""
+    corrupted, asked = text.ids.numpy().copy(), np.zeros(text.ids.shape, bool)
+    for row, flags, clip, count in zip(corrupted, asked, clips, text.counts.tolist(), strict=True):
+        if count:
+            random = clip.random("word mask")
+            chosen = 1 + random.choice(count - 2, max(round(share * (count - 2)), 1), replace=False)
+            row[chosen], flags[chosen] = corrupt(row[chosen], random, mask_id, ids), True
+    return Text(torch.from_numpy(corrupted)), torch.from_numpy(asked)
+
+
+def corrupt(words: np.ndarray, random: np.random.Generator, mask_id: int, ids: range) -> np.ndarray:
+    """As BERT does: 80% become the mask, 10% another word, and 10% stay."""
+    draws, others = random.random(len(words)), random.integers(ids.start, ids.stop, len(words))
+    return np.where(draws < 0.8, mask_id, np.where(draws < 0.9, others, words))

@@ -7,21 +7,21 @@ from torch import Tensor
 from tvlt_kernels.ops.patches import gather_patches
 
 from ..models.patches import Patches
-from ..models.tvlt import Tvlt
+from ..models.tvlt import Language, Tvlt
 
 GAP = 4
 
 
 @torch.no_grad()
 def draw_reconstruction(
-    model: Tvlt, audio: Patches, video: Patches, shown_audio: Tensor, shown_video: Tensor
+    model: Tvlt, audio: Language, video: Patches, shown_audio: Tensor | None, shown_video: Tensor
 ) -> Tensor:
     """uint8 [3, height, width]: three rows of frames, then three spectrograms with time running to the right."""
-    audio_guess, video_guess = model.reconstruct(audio, video, shown_audio, shown_video)
+    *audio_guess, video_guess = model.reconstruct(audio, video, shown_audio, shown_video)
     frames = [each.unflatten(1, (-1, each.shape[2])) for each in _versions(video, shown_video, video_guess)]
     rows = [F.pad(each, (0, GAP), value=1).transpose(1, 2).flatten(2)[..., :-GAP] for each in frames]
-    if len(audio.index):
-        for mel in _versions(audio, shown_audio, audio_guess):
+    if isinstance(audio, Patches) and shown_audio is not None and len(audio.index):
+        for mel in _versions(audio, shown_audio, audio_guess[0]):
             rows.append(F.interpolate(mel.mT.flip(1)[None], (mel.shape[2], rows[0].shape[2]))[0].expand(3, -1, -1))
     picture = torch.cat([F.pad(row, (0, 0, 0, GAP), value=1) for row in rows], 1)[:, :-GAP]
     return ((picture + 1) * 127.5).round().clamp(0, 255).byte()

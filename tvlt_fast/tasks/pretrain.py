@@ -1,4 +1,4 @@
-"""TVLT's pretraining: vision-audio matching and masked autoencoding."""
+"""TVLT's pretraining: matching and masked autoencoding, with masked language modelling in the text counterpart."""
 
 import dataclasses
 import functools
@@ -12,96 +12,98 @@ import tvlt_kernels as ops
 from ..batch import Batch
 from ..errors import SettingError
 from ..models.patches import FRAME_PATCHES, Patches, count_audio_patches
-from ..models.tvlt import Tvlt
+from ..models.text import Text
+from ..models.tvlt import Language, Tvlt
 from ..settings import Settings, setting
 from . import masks
 from .pictures import draw_reconstruction
-from .task import Pass, Task
+from .retrieval import Retrieval
+from .task import Pass, Rows
 
 
 @dataclasses.dataclass(frozen=True)
 class PretrainSettings(Settings):
-    matching_weight: float = setting(1.0, "the weight of vision-audio matching; 0 leaves it out")
+    matching_weight: float = setting(1.0, "the weight of matching; 0 leaves it out")
     reconstruction_weight: float = setting(0.3, "the weight of masked autoencoding; 0 leaves it out")
+    word_weight: float = setting(1.0, "the weight of masked language modelling, for a model that reads text")
     video_mask_ratio: float = setting(0.75, "the share of each frame's patches that is hidden", low=0.01, high=0.99)
     audio_mask_ratio: float = setting(0.75, "the share of the audio patches that is hidden", high=1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not (self.matching_weight or self.reconstruction_weight):
-            raise SettingError("matching_weight and reconstruction_weight cannot both be 0")
+    word_mask_ratio: float = setting(0.15, "the share of the subwords that is predicted", low=0.01, high=1)
 
 
-class Pretrain(Task):
+class Pretrain(Retrieval):
     settings_class = PretrainSettings
-    model: Tvlt
     settings: PretrainSettings
 
     def __init__(self, model: Tvlt, settings: PretrainSettings) -> None:
         super().__init__(model, settings)
+        if not self.weights:
+            raise SettingError("matching_weight and reconstruction_weight cannot both be 0")
         if settings.reconstruction_weight and model.decoder is None:
             raise SettingError("masked autoencoding needs a decoder: set decoder_depth, or reconstruction_weight to 0")
 
     @property
     def weights(self) -> dict[str, float]:
         matching, reconstruction = self.settings.matching_weight, self.settings.reconstruction_weight
-        weights = {"matching_loss": matching, "matching_accuracy": 0.0} if matching else {}
-        return weights | ({"audio_loss": reconstruction, "video_loss": reconstruction} if reconstruction else {})
+        language = {"word_loss": self.settings.word_weight} if self.model.reads_text else {"audio_loss": reconstruction}
+        losses = {term: weight for term, weight in (language | {"video_loss": reconstruction}).items() if weight}
+        return ({"matching_loss": matching, "matching_accuracy": 0.0} if matching else {}) | losses
+
+    def pairs(self, batch: Batch) -> list[tuple[int, int]]:
+        """One of each clip's two: the partner's frames half the time."""
+        negative = [clip.random("negative").random() < 0.5 for clip in batch.clips]
+        return [(said, shown) for said, shown in super().pairs(batch) if (said != shown) == negative[said]]
 
     def counts(self, batch: Batch) -> dict[str, int]:
         audio = count_audio_patches(torch.tensor(batch.mel_lengths), self.model.config.audio_patch_size).tolist()
         hidden_a_frame = FRAME_PATCHES - masks.count_shown(FRAME_PATCHES, self.settings.video_mask_ratio)
-        pairs = len(matching_pairs(batch))
-        return {
-            "matching_loss": pairs,
-            "matching_accuracy": pairs,
+        return super().counts(batch) | {
             "audio_loss": sum(count - masks.count_shown(count, self.settings.audio_mask_ratio) for count in audio),
             "video_loss": hidden_a_frame * sum(batch.frame_counts[: len(batch.clips)]),
+            "word_loss": int(self._hidden_words(batch)[2].sum()) if self.model.reads_text else 0,
         }
 
     def passes(self, batch: Batch) -> list[Pass]:
-        patches, pairs = self._patches(batch), matching_pairs(batch)
-        passes: list[Pass] = []
-        if self.settings.matching_weight and pairs:
-            passes.append(functools.partial(self._match, *patches, torch.tensor(pairs)))
+        language, video = self.model.inputs_of(batch)
+        passes = self._matching_passes(language, video, batch) if self.settings.matching_weight else []
         if self.settings.reconstruction_weight:
-            passes.append(functools.partial(self._reconstruct, *patches, batch))
+            passes.append(functools.partial(self._reconstruct, language, video, batch))
+        if "word_loss" in self.weights and language.counts.any():
+            passes.append(functools.partial(self._fill_in_words, video, batch))
         return passes
+
+    def score(self, rows: Rows) -> dict[str, float]:
+        return self.validate(rows)
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         if self.model.decoder is None:
             return {}
         first = dataclasses.replace(batch, clips=batch.clips[:1], waveforms=batch.waveforms[:1])
-        return {"reconstruction": draw_reconstruction(self.model, *self._masked(*self._patches(first), first))}
+        return {"reconstruction": draw_reconstruction(self.model, *self._masked(*self.model.inputs_of(first), first))}
 
-    def _patches(self, batch: Batch) -> tuple[Patches, Patches]:
-        audio = self.model.audio_patches(batch.mel(), batch.mel_lengths)
-        return audio, self.model.video_patches(batch.video, batch.frame_counts)
+    def _masked(
+        self, language: Language, video: Patches, batch: Batch
+    ) -> tuple[Language, Patches, Tensor | None, Tensor]:
+        video, shown_audio = video.of_clips(torch.arange(len(batch.clips))), None  # without the borrowed partners
+        if isinstance(language, Patches):
+            shown_audio = masks.shown_audio(batch.clips, language, self.settings.audio_mask_ratio)
+        return language, video, shown_audio, masks.shown_video(batch.clips, video, self.settings.video_mask_ratio)
 
-    def _match(self, audio: Patches, video: Patches, pairs: Tensor) -> dict[str, Tensor]:
-        sound, frames = pairs.unbind(1)
-        logits = self.model.matching_head(self.model.summarise(audio.of_clips(sound), video.of_clips(frames)))[:, 0]
-        belongs = ops.to_device(sound == frames, logits.device)
-        loss = F.binary_cross_entropy_with_logits(logits.float(), belongs.float(), reduction="sum")
-        return {"matching_loss": loss, "matching_accuracy": ((logits > 0) == belongs).sum()}
+    def _reconstruct(self, language: Language, video: Patches, batch: Batch) -> dict[str, Tensor]:
+        *audio, frames = self.model.reconstruction_errors(*self._masked(language, video, batch))
+        return ({"audio_loss": audio[0]} if audio else {}) | {"video_loss": frames}
 
-    def _masked(self, audio: Patches, video: Patches, batch: Batch) -> tuple[Patches, Patches, Tensor, Tensor]:
-        video = video.of_clips(torch.arange(len(batch.clips)))  # without the borrowed partners
-        shown_audio = masks.shown_audio(batch.clips, audio, self.settings.audio_mask_ratio)
-        return audio, video, shown_audio, masks.shown_video(batch.clips, video, self.settings.video_mask_ratio)
+    def _hidden_words(self, batch: Batch) -> tuple[Text, Text, Tensor]:
+        text, ids = self.model.subwords([clip.text for clip in batch.clips]), range(self.model.config.vocabulary)
+        mask_id = self.model.tokenizer.special("[MASK]")
+        return text, *masks.hidden_words(batch.clips, text, self.settings.word_mask_ratio, mask_id, ids)
 
-    def _reconstruct(self, audio: Patches, video: Patches, batch: Batch) -> dict[str, Tensor]:
-        audio_error, video_error = self.model.reconstruction_errors(*self._masked(audio, video, batch))
-        return {"audio_loss": audio_error, "video_loss": video_error}
-
-
-def matching_pairs(batch: Batch) -> list[tuple[int, int]]:
-    """(whose sound, whose frames), with the partner's frames half the time.
-
-    A clip with no sound sits out. So does one with no partner from another video, whose answer would be certain.
-    """
-    return [
-        (place, clip.partner if clip.random("negative").random() < 0.5 else place)
-        for place, clip in enumerate(batch.clips)
-        if clip.samples and clip.partner is not None
-    ]
+    def _fill_in_words(self, video: Patches, batch: Batch) -> dict[str, Tensor]:
+        text, corrupted, asked = self._hidden_words(batch)
+        frames = self.model.video_tokens(video.of_clips(torch.arange(len(batch.clips))))
+        logits = self.model.word_head(
+            self.model.fuse(self.model.language_tokens(corrupted), frames, asked[text.present])
+        )
+        return {
+            "word_loss": F.cross_entropy(logits.float(), ops.to_device(text.ids[asked], logits.device), reduction="sum")
+        }

@@ -1,7 +1,6 @@
 """metrics.jsonl, skipped.jsonl and TensorBoard. A resumed run first drops what came after its checkpoint."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +47,5 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()] if path.exists() else []
 
 
-def json_safe(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity; they become null."""
-    return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
-    }
-
-
 def _line(row: dict[str, Any]) -> str:
-    return json.dumps(json_safe(row)) + "\n"
+    return json.dumps(files.json_safe(row)) + "\n"

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import files
@@ -22,14 +23,15 @@ from ..data.sampling import share_out
 from ..data.shards import check_serves
 from ..data.source import open_source, split_for_training
 from ..errors import DataError, RunError
+from ..ranks import Ranks, joined
 from . import checkpoints, run_folder
 from .evaluate import score
 from .logs import SKIPPED_FILE, Logs, read_rows
 from .meter import Meter
-from .micro_batch import micro_batch_for
-from .ranks import Ranks, joined
+from .micro_batch import training_micro_batch
 from .recipes import Recipe
-from .step import Stepper, means_of
+from .rows import check_labels
+from .step import Stepper
 
 TOLERATED_FILES = 20  # so many may be unreadable however few there are
 TELLING_READS = 1000  # a share of fewer could be bad luck
@@ -53,7 +55,6 @@ def train(
         if settings.batch < ranks.count:
             raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.count} ranks without a clip")
         manifest = open_source(data)
-        training, validation = split_for_training(manifest, settings.validation_share, settings.seed)
 
         check_serves(manifest, recipe.clips)
 
@@ -66,8 +67,7 @@ def train(
         if finished:
             logger.warning("%s has already finished its %d steps, and is left as it is", run, settings.steps)
             return Outcome(settings.steps)
-        logger.info("%d rows to train on and %d held out, on %s", len(training), len(validation), ranks.device)
-        loop = _Loop(recipe, run, ranks, checkpoint, training, validation, report)
+        loop = _Loop(recipe, run, ranks, checkpoint, manifest, report)
         held.callback(loop.close)
         return loop.run_steps(held.enter_context(_stop_requests()))
 
@@ -87,20 +87,20 @@ def _stop_requests() -> Iterator[list[signal.Signals]]:
 
 class _Loop:
     def __init__(
-        self,
-        recipe: Recipe,
-        run: Path,
-        ranks: Ranks,
-        checkpoint: Path | None,
-        training: Manifest,
-        validation: Manifest,
-        report: Report,
+        self, recipe: Recipe, run: Path, ranks: Ranks, checkpoint: Path | None, manifest: Manifest, report: Report
     ) -> None:
         self.recipe, self.settings, self.run, self.ranks = recipe, recipe.training, run, ranks
-        self.training, self.validation, self.report, self.checkpoint = training, validation, report, checkpoint
+        self.report, self.checkpoint = report, checkpoint
+        training, validation = split_for_training(manifest, self.settings.validation_share, self.settings.seed)
+        self.training_rows = len(training)
+        labelled = training if manifest.has("split") else manifest  # a random hold-out could take a whole class
+        logger.info("%d rows to train on and %d held out, on %s", len(training), len(validation), ranks.device)
         torch.manual_seed(self.settings.seed)  # every rank builds the same weights
-        self.task = recipe.build_task(checkpoint)
-        self.micro_batch = micro_batch_for(recipe, self.task, ranks.device)
+        self.task = recipe.load_task(checkpoint) if checkpoint else recipe.build_task(labelled.all_cells())
+        for rows in (training, validation):
+            check_labels(self.task, rows, training=True)
+        self.validation = validation.sample(self.settings.validation_rows)
+        self.micro_batch = training_micro_batch(recipe, self.task, ranks)
         self.stepper = Stepper(self.task, self.settings, ranks)
         self.step = self.saved_step = 0
         if checkpoint:
@@ -118,6 +118,7 @@ class _Loop:
             training,
             spans,
             recipe.clips,
+            self.task.needs,
             seed=seed,
             training=True,
             workers=workers,
@@ -138,19 +139,25 @@ class _Loop:
         while self.step < self.settings.steps:
             while len(ahead) < per_step and not stop:
                 self._fetch(ahead)
-            counts = self.stepper.begin(ahead)
+            if self.ranks.any(bool(stop)):  # before any rank enters a pass that needs the others
+                return self._stop(stop)
+            counts, is_whole = self.stepper.begin(ahead), True
+            # Dropout then repeats itself in a resumed run.
+            torch.manual_seed(
+                np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank]).generate_state(1)[0]
+            )
             for _ in range(per_step):
-                if stop:
-                    break
                 batch = ahead.popleft()
                 self.newly_unreadable |= {path: why for path, why in batch.skipped if path not in self.unreadable}
                 self.reads += len(batch.clips) + len(batch.skipped)
                 self.failed_reads += len(batch.skipped)
                 self.stepper.accumulate(batch, counts)
                 self._fetch(ahead)
-            if self.ranks.any(bool(stop)):  # the unfinished step is dropped, and redone on resuming
-                self._save(None)
-                return Outcome(self.step, stop[0] if stop else signal.SIGTERM)
+                if stop and per_step > 1:
+                    is_whole = False
+                    break
+            if self.ranks.any(not is_whole):  # the unfinished step is dropped, and redone on resuming
+                return self._stop(stop)
             self.stepper.finish(self.step)
             self.step, self.meter.steps = self.step + 1, self.meter.steps + 1
 
@@ -165,6 +172,10 @@ class _Loop:
                 self.report(row)
         self._write(lambda _logs: run_folder.finish(self.run, self.checkpoint))  # type: ignore[arg-type]
         return Outcome(self.step)
+
+    def _stop(self, stop: list[signal.Signals]) -> Outcome:
+        self._save(None)
+        return Outcome(self.step, stop[0] if stop else signal.SIGTERM)
 
     def _spans(self, step: int) -> list[range]:
         positions = range(step * self.settings.batch, (step + 1) * self.settings.batch)
@@ -188,7 +199,7 @@ class _Loop:
 
     def _log(self, counts: torch.Tensor, validate: bool) -> dict[str, Any]:
         bad_steps, streak = map(int, self.stepper.bad_steps.tolist())
-        row = {"step": self.step} | means_of(self.task, self.stepper.sums, counts) | self.meter.read()
+        row = {"step": self.step} | self.task.means_of(self.stepper.sums, counts) | self.meter.read()
         if self.step == 1 and (
             idle := [term for term, weight in self.task.weights.items() if weight and term not in row]
         ):
@@ -197,7 +208,7 @@ class _Loop:
         row |= {"learning_rate": self.settings.rate_at(self.step - 1)}
         row |= {"skipped_files": len(self.unreadable), "skipped_steps": bad_steps}
         if validate and len(self.validation):
-            scores = score(self.task, self.recipe, self.validation, self.ranks)
+            scores = score(self.task, self.recipe, self.validation, self.ranks, self.task.validate)
             row |= {f"validation_{name}": value for name, value in scores.metrics.items()}
             row |= {"validation_skipped": len(scores.skipped)}
             self._write(lambda logs: logs.pictures(self.step, scores.pictures))
@@ -212,7 +223,7 @@ class _Loop:
 
     def _check_unreadable(self) -> None:
         failed, tried = self.ranks.sum_(torch.tensor([self.failed_reads, self.reads])).tolist()
-        is_telling = len(self.unreadable) > TOLERATED_FILES and tried >= min(len(self.training), TELLING_READS)
+        is_telling = len(self.unreadable) > TOLERATED_FILES and tried >= min(self.training_rows, TELLING_READS)
         if is_telling and failed > self.settings.max_unreadable * tried:
             self._save(None)
             raise DataError(

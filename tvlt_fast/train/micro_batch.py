@@ -10,16 +10,16 @@ from pathlib import Path
 
 import torch
 
-import tvlt_kernels as ops
 from tvlt_kernels.backend.cache import cache_folder
 
 from .. import files
-from ..errors import OutOfMemory
+from ..batch import Cells
+from ..errors import OutOfMemory, SettingError
+from ..ranks import Ranks
 from ..tasks import Task
-from .ranks import Ranks
 from .recipes import Recipe
 from .step import Stepper
-from .synthetic import synthetic_batch
+from .synthetic import full_batch
 
 DEFAULT = 32
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -42,14 +42,24 @@ def micro_batch_for(recipe: Recipe, task: Task, device: torch.device) -> int:
         return DEFAULT
 
 
-def time_sizes(recipe: Recipe, task: Task, device: torch.device) -> Iterator[Timing]:
-    """Full-length clips, in ever larger micro-batches while they fit. This changes the task's weights."""
+def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
+    if not task.contrasts_clips:
+        return micro_batch_for(recipe, task, ranks.device)
+    asked, share = recipe.training.micro_batch, -(-recipe.training.batch // ranks.count)
+    if 0 < asked < share:
+        raise SettingError(
+            f"{recipe.task_name} contrasts all the clips of a step, so it cannot accumulate: each GPU must hold "
+            f"{share} at once, not micro_batch {asked}. Lower --batch, pass --recompute, or use more GPUs"
+        )
+    return share
+
+
+def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells) -> Iterator[Timing]:
+    """Full clips labelled as `example`, in ever larger micro-batches while they fit. This changes the weights."""
     stepper, numbers = Stepper(task, recipe.training, Ranks(device)), itertools.count()
     limit = USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
     for size in (size for size in SIZES if size <= recipe.training.batch):
-        batch = synthetic_batch(
-            [ops.count_mel_frames(recipe.clips.window_samples)] * size, recipe.clips.num_frames, device
-        )
+        batch = full_batch(recipe.clips, size, device, example)
         try:
             stepper.step(next(numbers), [batch])
             torch.cuda.reset_peak_memory_stats(device)

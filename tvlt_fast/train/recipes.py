@@ -4,13 +4,17 @@ import dataclasses
 import difflib
 import math
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from ..batch import ClipSettings
+from ..batch import Cells, ClipSettings
 from ..errors import SettingError
+from ..models.base import Model
+from ..models.catalogue import MODELS
 from ..settings import Settings, check_setting, setting
 from ..tasks import TASKS, Task
+from .presets import RECIPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,10 @@ class TrainSettings(Settings):
     learning_rate: float = setting(1e-5, "AdamW's peak rate")
     weight_decay: float = setting(1e-3, "AdamW's decay, on matrices only")
     warmup_share: float = setting(0.0125, "the share of the steps over which the rate rises", high=1)
+    schedule: str = setting("cosine", "how the rate then falls", choices=("cosine", "linear"))
+    final_rate_share: float = setting(0.0, "the share of the peak rate that it falls to", high=1)
+    beta2: float = setting(0.98, "AdamW's second beta; the first is 0.9", high=0.999_999)
+    adam_epsilon: float = setting(1e-8, "AdamW's epsilon", low=1e-30)
     seed: int = setting(0, "of the weights, the order, the windows, the masks and the negatives", high=2**63 - 1)
     precision: str = setting("auto", "auto is bf16 on a GPU and fp32 on a CPU", choices=("auto", "bf16", "fp32", "fp8"))
     recompute: bool = setting(False, "save memory by running each block again in the backward", resumable=True)
@@ -34,6 +42,7 @@ class TrainSettings(Settings):
         resumable=True,
     )
     validation_share: float = setting(0.01, "the share of videos held out where no split is given", high=0.5)
+    validation_rows: int = setting(5000, "the most rows that a validation scores", low=1)
     max_unreadable: float = setting(
         0.25, "stop once this share of the reads, and over 20 files, fail", high=1, resumable=True
     )
@@ -43,30 +52,24 @@ class TrainSettings(Settings):
     keep: int = setting(3, "the latest checkpoints to keep, besides the best", low=2, resumable=True)
 
     def rate_at(self, step: int) -> float:
-        """For steps counted from 0: a linear rise, then half a cosine towards 0."""
+        """For steps counted from 0: a linear rise, then a fall."""
         warmup = math.ceil(self.warmup_share * self.steps)
         if step < warmup:
             return self.learning_rate * (step + 1) / warmup
-        return self.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
+        done = (step - warmup) / (self.steps - warmup)
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.learning_rate * (self.final_rate_share + (1 - self.final_rate_share) * left)
 
 
-_TINY = {
-    **{"width": 64, "depth": 2, "heads": 2, "decoder_width": 32, "decoder_depth": 1, "decoder_heads": 1},
-    **{"num_frames": 2, "window_samples": 65_535, "init": ""},
-    **{"steps": 100, "batch": 16, "learning_rate": 2e-3, "warmup_share": 0.05, "log_every": 1, "save_every": 50},
-}
-RECIPES: dict[str, dict[str, Any]] = {"pretrain": {"task": "pretrain", "init": "facebook/vit-mae-base"}}
-RECIPES |= {f"{name}-tiny": fields | _TINY for name, fields in RECIPES.items()}
-
-
-def fields_of(task: type[Task]) -> dict[str, dataclasses.Field]:
-    sections = TrainSettings, ClipSettings, task.settings_class, task.config_class
+def fields_of(task: str, model: str) -> dict[str, dataclasses.Field]:
+    sections = TrainSettings, ClipSettings, TASKS[task].settings_class, MODELS[model].config_class
     return {field.name: field for section in sections for field in dataclasses.fields(section)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     task_name: str
+    model_name: str
     training: TrainSettings
     clips: ClipSettings
     task: Settings
@@ -81,7 +84,10 @@ class Recipe:
         given = dict(given)
         if (name := given.pop("task", None)) not in TASKS:
             raise SettingError(f"task must be one of {', '.join(TASKS)}, not {name!r}")
-        task, known = TASKS[name], fields_of(TASKS[name])
+        task = TASKS[name]
+        if (model := given.pop("model", task.models[0])) not in task.models:
+            raise SettingError(f"the {name} task runs on {' or '.join(task.models)}, not on {model!r}")
+        known = fields_of(name, model)
         for field, value in given.items():
             if field not in known:
                 close = difflib.get_close_matches(field, known, 1)
@@ -96,34 +102,39 @@ class Recipe:
             return {field.name: given[field.name] for field in dataclasses.fields(section) if field.name in given}
 
         training, clips = TrainSettings(**part(TrainSettings)), ClipSettings(**part(ClipSettings))
-        return cls(name, training, clips, task.settings_class(**part(task.settings_class)), part(task.config_class))
+        settings = task.settings_class(**part(task.settings_class))
+        return cls(name, model, training, clips, settings, part(MODELS[model].config_class))
 
     def fields(self) -> dict[str, Any]:
-        fields = {"task": self.task_name}
+        fields = {"task": self.task_name, "model": self.model_name}
         for section in (self.training, self.clips, self.task):
             fields |= dataclasses.asdict(section)
         return fields | self.model
 
     def changes_from(self, stored: dict[str, Any]) -> list[str]:
         """The differences that would make this another run. Fields newer than `stored` have their defaults."""
-        ours, theirs, known = self.fields(), self.of(stored).fields(), fields_of(TASKS[self.task_name])
+        ours, theirs, known = self.fields(), self.of(stored).fields(), fields_of(self.task_name, self.model_name)
         free = {name for name, field in known.items() if field.metadata["resumable"]}
         changed = [name for name in ours | theirs if name not in free and ours.get(name) != theirs.get(name)]
         return [f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}" for name in changed]
 
-    def build_task(self, weights: str | Path | None = None) -> Task:
-        """The task on a model from `weights` as they are, or else from the recipe's `init` and model fields."""
-        task = TASKS[self.task_name]
-        if weights is not None:
-            model = task.model_class.from_pretrained(weights)
-        elif self.training.init:
-            model = task.model_class.from_pretrained(self.training.init, **self.model)
-        else:
-            model = task.model_class(task.config_class(**self.model))
-        if self.training.precision == "fp8" and (model.config.width % 16 or model.config.decoder_width % 16):
-            raise SettingError("fp8 needs width and decoder_width to be multiples of 16")
+    def build_task(self, rows: Iterable[Cells] = ()) -> Task:
+        """The task on a model from the recipe's `init` and model fields, with the labels of the training `rows`."""
+        kind, labels = MODELS[self.model_name], TASKS[self.task_name].labels_of(self.task, rows)
+        if self.training.init:
+            return self._task_on(kind.from_pretrained(self.training.init, labels, **self.model))
+        return self._task_on(kind.untrained(labels, **self.model))
+
+    def load_task(self, weights: str | Path) -> Task:
+        """The task on these weights as they are."""
+        model = MODELS[self.model_name].from_pretrained(weights)
+        if model.classifier is not None and not model.labels:  # as in the released weights
+            model.labels = TASKS[self.task_name].labels_of(self.task, ())
+        return self._task_on(model)
+
+    def _task_on(self, model: Model) -> Task:
         model.check_fits(self.clips)
-        return task(model, self.task)
+        return TASKS[self.task_name](model, self.task)
 
 
 def _read_file(name: str) -> dict[str, Any]:

@@ -45,9 +45,10 @@ def claim(run: Path, recipe: Recipe, data: str) -> Path | None:
 
 def finish(run: Path, last_checkpoint: Path) -> None:
     """Put the final weights at the top. The configuration comes last, as it marks the run as finished."""
-    for name in (weights.TENSOR_FILE, weights.CONFIG_FILE):
-        with files.atomically(run / name) as partial:
-            shutil.copyfile(last_checkpoint / name, partial)
+    for name in (weights.TENSOR_FILE, weights.TOKENIZER_FILE, weights.CONFIG_FILE):
+        if name != weights.TOKENIZER_FILE or (last_checkpoint / name).exists():
+            with files.atomically(run / name) as partial:
+                shutil.copyfile(last_checkpoint / name, partial)
 
 
 @contextlib.contextmanager

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 import tvlt_kernels as ops
 
 from ..batch import Batch
-from ..errors import OutOfMemory, RunError
+from ..errors import OutOfMemory, RunError, SettingError
 from ..models.transformer import Block, Transformer
+from ..ranks import Ranks
 from ..tasks import Task
-from .ranks import Ranks
 from .recipes import TrainSettings
-
-BETAS = (0.9, 0.98)
 
 
 def use_precision(model: nn.Module, precision: str, device: torch.device) -> None:
@@ -25,6 +23,8 @@ def use_precision(model: nn.Module, precision: str, device: torch.device) -> Non
     for block in model.modules():
         if isinstance(block, Block):
             block.fp8 = precision == "fp8"
+            if block.fp8 and block.qkv.in_features % 16:
+                raise SettingError(f"fp8 needs every width to be a multiple of 16, not {block.qkv.in_features}")
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
@@ -32,22 +32,10 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
 
 
-def count_terms(task: Task, batches: Iterable[Batch]) -> Tensor:
-    """The items that each of the task's terms sums over, in the order of its weights, on the host."""
-    counts = [task.counts(batch) for batch in batches if batch.clips]
-    return torch.tensor([sum(each[term] for each in counts) for term in task.weights], dtype=torch.float64)
-
-
-def means_of(task: Task, sums: Tensor, counts: Tensor) -> dict[str, float]:
-    """Each term that has any items, and the loss. Waits for the device."""
-    rows = zip(task.weights, sums.tolist(), counts.tolist(), strict=True)
-    means = {term: total / count for term, total, count in rows if count}
-    return {"loss": sum(task.weights[term] * mean for term, mean in means.items() if task.weights[term])} | means
-
-
 class Stepper:
     def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
         self.task, self.settings, self.ranks = task, settings, ranks
+        task.ranks = ranks
         model: nn.Module = task.model.to(ranks.device).train()
         use_precision(model, settings.precision, ranks.device)
         self.stacks = [module for module in model.modules() if isinstance(module, Transformer)]
@@ -56,7 +44,7 @@ class Stepper:
 
         # All gradients and the terms' sums share one buffer: one call zeroes, reduces or checks them all.
         # DistributedDataParallel would not do, as a micro-batch has several backwards, each for some parameters.
-        self.parameters = dict(model.named_parameters())
+        self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         sizes = [-(-each.numel() // 64) * 64 for each in self.parameters.values()]  # aligned for vector loads
         self._buffer = torch.zeros(sum(sizes) + len(task.weights), device=ranks.device)
         *gradients, self.sums = self._buffer.split([*sizes, len(task.weights)])
@@ -71,7 +59,7 @@ class Stepper:
             }
             for wanted, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
-        self.optimiser = torch.optim.AdamW(groups, betas=BETAS, fused=True)
+        self.optimiser = torch.optim.AdamW(groups, betas=(0.9, settings.beta2), eps=settings.adam_epsilon, fused=True)
         self.bad_steps = torch.zeros(2, device=ranks.device)  # in all, and in the present streak
 
     def step(self, number: int, batches: Sequence[Batch]) -> Tensor:
@@ -85,7 +73,7 @@ class Stepper:
     def begin(self, batches: Iterable[Batch]) -> Tensor:
         """Returns the step's counts over all ranks, by which each micro-batch's sums are divided."""
         self._buffer.zero_()
-        return self.ranks.sum_(count_terms(self.task, batches))
+        return self.ranks.sum_(self.task.count_terms(batches))
 
     def accumulate(self, batch: Batch, counts: Tensor) -> None:
         places = {term: place for place, term in enumerate(self.task.weights)}
@@ -100,9 +88,9 @@ class Stepper:
                 for term, each in sums.items():
                     self.sums[places[term]].add_(each.detach())
         except torch.OutOfMemoryError as error:
+            lower = "--batch" if self.task.contrasts_clips else "--micro-batch, which leaves the result as it is"
             raise OutOfMemory(
-                f"the GPU ran out of memory with {len(batch.clips)} clips at once. Lower --micro-batch, which leaves "
-                "the result as it is, or pass --recompute"
+                f"the GPU ran out of memory with {len(batch.clips)} clips at once. Lower {lower}, or pass --recompute"
             ) from error
 
     def finish(self, number: int) -> None:

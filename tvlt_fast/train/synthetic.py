@@ -1,5 +1,6 @@
 """Random batches of any shape, already on the device, for timing and sizing a step."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,7 @@ import torch
 import tvlt_kernels as ops
 from tvlt_kernels.backend.op import Draw
 
-from ..batch import Batch, ClipInfo
+from ..batch import Batch, Cells, ClipInfo, ClipSettings
 from ..models.patches import FRAME_SIZE
 
 
@@ -21,3 +22,23 @@ def synthetic_batch(mel_lengths: Sequence[int], frames: int, device: torch.devic
     return Batch(
         clips, video, [frames] * len(video), draw.normal(count, max(each.samples for each in clips), scale=0.1)
     )
+
+
+def labelled_rows(classes: int = 1000) -> list[Cells]:
+    """Rows that every task can take its labels from."""
+    shared = {"sentiment": 1, **dict.fromkeys(("happy", "sad", "angry", "fear", "disgust", "surprise"), 1)}
+    shared |= {"question": "what is this " * 8, "choices": ["0", "1", "2", "3"], "answer": "0"}  # type: ignore[dict-item]
+    return [shared | {"label": str(number)} for number in range(classes)]
+
+
+def full_batch(settings: ClipSettings, count: int, device: torch.device, cells: Cells | None = None) -> Batch:
+    """Clips that fill their window, with 2.5 words a second, as in speech."""
+    draw, samples = Draw(device, torch.float32), round(settings.window_seconds * settings.sample_rate)
+    clips = []
+    for row in range(count):
+        clip = ClipInfo(row, row, samples, (row + 1) % max(count, 2), cells=cells or {})
+        times = sorted(clip.random("words").random(max(round(2.5 * settings.window_seconds), 1)).tolist())
+        words = tuple((time, f"word{at % 97}") for at, time in enumerate(times))
+        clips.append(dataclasses.replace(clip, words=words, text=" ".join(word for _, word in words)))
+    video = draw.pixels(max(count, 2), settings.num_frames, 3, settings.frame_height, settings.frame_width)
+    return Batch(clips, video, [settings.num_frames] * len(video), draw.normal(count, samples, scale=0.1))

@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..data.workers import usable_cores
-from ..errors import RunError, TvltError
+from .errors import RunError, TvltError
 
 TIMEOUT = datetime.timedelta(minutes=20)  # the longest wait for a rank that hangs; one that dies ends the job at once
 
@@ -44,6 +43,17 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def everyones(self, rows: Tensor) -> tuple[Tensor, int]:
+        """All ranks' rows in order, with gradients flowing back to their owners, and where this rank's start."""
+        if self.count == 1:
+            return rows, 0
+        counts = self.sum_(torch.zeros(self.count, dtype=torch.int64).index_fill(0, torch.tensor(self.rank), len(rows)))
+        first, total = int(counts[: self.rank].sum()), int(counts.sum())
+        placed = torch.cat(
+            [rows.new_zeros(first, *rows.shape[1:]), rows, rows.new_zeros(total - first - len(rows), *rows.shape[1:])]
+        )
+        return _Sum.apply(placed), first
+
     def by_leader(self, work: Callable[[], Result]) -> Result:
         """Only the leader does `work`; every rank gets its result, or its error."""
         outcome: Any = None
@@ -57,8 +67,17 @@ class Ranks:
 
     def loader_workers(self, asked: int) -> int:
         """By default this rank's share of the cores, less one for itself."""
-        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return asked if asked >= 0 else min(max(cores - 1, 1), 32 if self.device.type == "cuda" else 4)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, tensor: Tensor) -> Tensor:
+        dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format))
+        return tensor
+
+    backward = forward  # type: ignore[assignment]
 
 
 def pick_device(kind: str = "auto") -> torch.device:

@@ -1,0 +1,13 @@
+import click
+
+from ..models.export import FORMATS, export
+from ..models.tvlt import Tvlt
+
+
+@click.command("export")
+@click.argument("weights")
+@click.option("--format", "kind", type=click.Choice(FORMATS), required=True)
+@click.option("--out", required=True, metavar="PATH", help="a new .ckpt file for the authors' code, or a new folder")
+def command(weights: str, kind: str, out: str) -> None:
+    """Write TVLT's WEIGHTS for the authors' code or for transformers 4.57."""
+    export(Tvlt.from_pretrained(weights), out, kind)

@@ -1,0 +1,37 @@
+"""Published datasets, read from their own layouts into the one manifest form. docs/tasks.md shows each layout."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from ...errors import DataError
+from ..manifest import Manifest
+from . import mosei, pretraining, retrieval, vqa
+
+# Each is recognised by any one of its marks.
+READERS = {
+    "HowTo100M and YT-Temporal": (("videos_ht", "videos_yt"), pretraining.read),
+    "MSR-VTT": (("annotation/MSR_VTT.json",), retrieval.read_msr_vtt),
+    "YouCook2": (("youcookii_annotations_trainval.json",), retrieval.read_youcook2),
+    "CrossTask": (("tasks_primary.txt",), retrieval.read_crosstask),
+    "CMU-MOSEI": (("labels/label_file_*.csv", "labels_emotion/label_file_*.csv"), mosei.read),
+    "VQA": (("*OpenEnded_mscoco_*_questions.json",), vqa.read_official),
+}
+
+
+def read(folder: Path) -> Manifest | None:
+    """None if the folder is not one of them."""
+    found = [
+        (name, reader) for name, (marks, reader) in READERS.items() if any(any(folder.glob(each)) for each in marks)
+    ]
+    found += [("VQA", vqa.read_authors)] * vqa.is_authors(folder)
+    found += [("Places audio captions", retrieval.read_places)] * retrieval.is_places(folder)
+    if not found:
+        return None
+    name, reader = found[0]
+    try:
+        table = reader(folder)
+    except (OSError, ValueError, KeyError, TypeError, IndexError, pa.ArrowException) as error:
+        cause = f"an entry has no {error}" if isinstance(error, KeyError) else str(error)
+        raise DataError(f"{folder} looks like {name}, but cannot be read as it: {cause}") from error
+    return Manifest.of(str(folder), folder, table)

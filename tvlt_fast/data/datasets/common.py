@@ -1,0 +1,30 @@
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ..listing import VIDEO_SUFFIXES, files_below
+
+
+def read_json(path: Path, **options: Any) -> Any:
+    try:
+        return json.loads(path.read_bytes(), **options)
+    except ValueError as error:
+        raise ValueError(f"{path.name}: {error}") from error
+
+
+def lines_of(path: Path) -> list[str]:
+    return [line for each in path.read_text("utf-8-sig").splitlines() if (line := each.strip())]
+
+
+def videos_by_id(folder: Path, below: str) -> dict[str, str]:
+    """Downloads come in mixed formats, so a video is found by its name without the suffix."""
+    found = sorted(files_below(folder / below, VIDEO_SUFFIXES)) if (folder / below).is_dir() else []
+    return {os.path.splitext(os.path.basename(path))[0]: f"{below}/{path}" for path in found}
+
+
+def table_of(rows: list[dict[str, Any]]) -> pa.Table:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({name: [row.get(name) for row in rows] for name in columns})

@@ -1,0 +1,90 @@
+"""What all models share: loading and saving, with their labels and tokenizer, and what the tasks ask of them."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from ..batch import Batch, ClipSettings
+from ..errors import WeightsError
+from ..settings import Settings
+from . import weights
+from .tokenizer import Tokenizer
+
+
+class Model(nn.Module, abc.ABC):
+    name: ClassVar[str]
+    config_class: ClassVar[type[Settings]]
+    reserved_ids: ClassVar[int] = 0  # the token ids that the model keeps for itself
+
+    config: Any
+    classifier: nn.Module | None  # of `config.outputs` logits, on `embed_clips`
+    load_report: weights.LoadReport  # set by from_pretrained
+    labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
+    _stored_tokenizer: str | None = None
+
+    @classmethod
+    def untrained(cls, labels: Sequence[str] = (), **config: Any) -> Self:
+        model = cls(cls.config_class(**config | ({"outputs": len(labels)} if labels else {})))
+        model.labels = list(labels)
+        return model
+
+    @classmethod
+    def from_pretrained(cls, source: str | PathLike, labels: Sequence[str] = (), **config: Any) -> Self:
+        """Load a run, an export or someone else's weights; see docs/model.md. `load_report` says what was loaded.
+
+        Keywords override the stored configuration. With other `labels`, the classifier's last layer starts anew.
+        """
+        stored = weights.read(source)
+        if stored.model != cls.name:
+            raise WeightsError(f"{source} holds a {stored.model} model, not a {cls.name} one")
+        stored_labels = stored.document.get("labels", [])
+        if labels and (len(labels) != stored.config.get("outputs") or stored_labels not in ([], list(labels))):
+            kept = {name: each for name, each in stored.tensors.items() if not name.startswith("classifier.out.")}
+            stored = dataclasses.replace(stored, tensors=kept)
+        model = cls.untrained(labels or ([] if "outputs" in config else stored_labels), **stored.config | config)
+        model.load_report = weights.load_into(model, model.adapted(stored), model.essential)
+        if config.get("tokenizer") in (None, stored.config.get("tokenizer")):
+            model._stored_tokenizer = stored.tokenizer
+        return model.eval()
+
+    def save_pretrained(self, folder: str | PathLike, **extras: Any) -> None:
+        """Write model.safetensors and config.json, with any `extras`, into `folder`, which must hold neither."""
+        document = {"model": self.name, "config": dataclasses.asdict(self.config), "labels": list(self.labels)}
+        weights.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.config.tokenizer, self.config.vocabulary, self.reserved_ids, self._stored_tokenizer)
+
+    @property
+    def has_words(self) -> bool:
+        return True
+
+    @property
+    def reads_text(self) -> bool:
+        """In `embed_clips`; likewise `reads_sound`."""
+        return False
+
+    @property
+    def reads_sound(self) -> bool:
+        return False
+
+    def essential(self, name: str) -> bool:
+        """Whether loading fails without this tensor."""
+        return not name.startswith("classifier.")
+
+    def adapted(self, stored: weights.Stored) -> weights.Stored:
+        return stored
+
+    @abc.abstractmethod
+    def check_fits(self, clips: ClipSettings) -> None:
+        """Raise unless the model can take such clips."""
+
+    @abc.abstractmethod
+    def embed_clips(self, batch: Batch) -> Tensor:
+        """[clips, width]."""

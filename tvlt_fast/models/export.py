@@ -1,0 +1,80 @@
+"""TVLT's weights in the authors' format and in Hugging Face's."""
+
+import collections
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tvlt_kernels as ops
+
+from .. import files
+from ..errors import WeightsError
+from . import formats, names, weights
+from .tvlt import Tvlt
+
+FORMATS = ("authors", "hugging-face")
+
+
+def export(model: Tvlt, path: str | PathLike, format: str) -> None:
+    """Write a new file for the authors' code, or a new folder for transformers 4.57."""
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    if model.config.joint_decoding and model.decoder:
+        raise WeightsError(f"the {format} format has no joint decoding")
+    if (path := Path(path)).exists():
+        raise WeightsError(f"{path} exists already; choose another name")
+    tensors = {name: each.cpu() for name, each in model.state_dict().items()}
+    table, document = _for_authors(model) if format == "authors" else _for_hugging_face(model)
+    theirs, placeless = formats.to_theirs(tensors, table)
+    if placeless:
+        advice = "; train with --no-classifier-pooler" if placeless[0].startswith("classifier.pooler") else ""
+        raise WeightsError(f"the {format} format has no place for {placeless[0]}{advice}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.atomically(path) as partial:
+            if format == "authors":
+                state: Any = collections.OrderedDict(theirs)
+                state._metadata = {"": document}  # where a state dict may carry what is not a tensor
+                torch.save(state, partial)
+            else:
+                partial.mkdir()
+                weights.save_tensors(theirs, partial / weights.TENSOR_FILE)
+                (partial / weights.CONFIG_FILE).write_text(json.dumps(document, indent=2) + "\n")
+    except (OSError, RuntimeError) as error:
+        raise WeightsError(f"cannot write {path}: {error}") from error
+
+
+def _heads_and_labels(model: Tvlt) -> dict[str, Any]:
+    heads = {"num_attention_heads": model.config.heads, "decoder_num_attention_heads": model.config.decoder_heads}
+    labels = model.labels or [f"LABEL_{number}" for number in range(model.config.outputs)]
+    return heads | ({"id2label": {str(number): label for number, label in enumerate(labels)}} if labels else {})
+
+
+def _for_authors(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
+    if model.classifier is not None and not model.config.classifier_pooler:
+        raise WeightsError("the authors' classifiers start with a pooler, and this one has none")
+    head = "vqa_classifier" if model.config.outputs == names.VQA_ANSWERS else "classifier"
+    return names.AUTHORS | names.authors_classifier(head), _heads_and_labels(model)
+
+
+def _for_hugging_face(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
+    config = model.config
+    return names.HUGGING_FACE_TVLT, _heads_and_labels(model) | {
+        "model_type": "tvlt",
+        "architectures": ["TvltForAudioVisualClassification" if config.outputs else "TvltForPreTraining"],
+        "num_frames": config.max_frames,
+        "spectrogram_length": config.max_audio_steps * config.audio_patch_size[0],
+        "frequency_length": ops.BANDS,
+        "audio_patch_size": config.audio_patch_size,
+        "hidden_size": config.width,
+        "intermediate_size": 4 * config.width,
+        "num_hidden_layers": config.depth,
+        "decoder_hidden_size": config.decoder_width,
+        "decoder_intermediate_size": 4 * config.decoder_width,
+        "decoder_num_hidden_layers": config.decoder_depth,
+        "task_mae": config.decoder_depth > 0,
+        "loss_type": "regression" if config.outputs == 1 else "classification",
+    }

@@ -1,0 +1,115 @@
+"""One clip at a time, from frames and waveform to logits, with every launch replayed from a CUDA graph."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tvlt_kernels as ops
+from tvlt_kernels.device_code.launch import divide_up
+from tvlt_kernels.tensors import check_tensor
+
+from ..batch import ClipSettings
+from .patches import FRAME_PATCHES, FRAME_SIZE, count_audio_patches
+from .transformer import Packing, Subset
+from .tvlt import Tvlt
+
+BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
+
+
+@dataclasses.dataclass
+class _Slot:
+    """The inputs and output of one graph, which stay where they are."""
+
+    frames: Tensor
+    waveform: Tensor
+    samples: Tensor
+    graph: torch.cuda.CUDAGraph | None = None
+    output: Tensor | None = None
+
+
+class Predictor:
+    """`output` is "match", "classify" or "embed". It copies the model as it is now, and serves one thread.
+
+    On a GPU of sm_80 or later it computes in bf16, and the first call for each size captures a graph.
+    """
+
+    def __init__(self, model: Tvlt, output: str = "match") -> None:
+        heads = {"match": model.matching_head, "classify": model.classifier, "embed": torch.nn.Identity()}
+        if heads.get(output) is None:
+            offered = ", ".join(name for name, head in heads.items() if head is not None)
+            raise ValueError(f"this model's output must be one of {offered}, not {output!r}")
+        if model.reads_text:
+            raise ValueError("a Predictor takes sound, and this model reads text")
+        self.device = model.cls_token.device
+        self._model, self._head = copy.deepcopy((model, heads[output]), {id(model.decoder): None})
+        self._model.eval().requires_grad_(False)
+        self._half = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+        self._slots: dict[tuple[int, int], _Slot] = {}
+        self._pool = torch.cuda.graph_pool_handle() if self._half else None
+        for name, parameter in self._model.named_parameters():
+            if self._half and (name.endswith("qkv.bias") or (name.endswith("weight") and parameter.ndim > 1)):
+                parameter.data = parameter.data.bfloat16()  # once, instead of by autocast in every replay
+
+    @torch.no_grad()
+    def __call__(self, frames: Tensor, waveform: Tensor | None) -> Tensor:
+        """From a clip's uint8 [frames, 3, 224, 224] and [samples] or None, on any device, to float32 [outputs]."""
+        check_tensor("frames", frames, ("frames", 3, FRAME_SIZE, FRAME_SIZE), (torch.uint8,))
+        waveform = torch.zeros(0) if waveform is None else waveform
+        check_tensor("waveform", waveform, ("samples",))
+        if self._half and not self._model.config.separate_encoders:
+            with torch.cuda.device(self.device):
+                return self._replay(self._filled_slot(frames, waveform))
+        with self._autocast():
+            mel, lengths = ops.log_mel(waveform[None].to(self.device))
+            state = self._model.embed(frames[None].to(self.device), mel, lengths * (len(waveform) > 0))
+            return self._head(state)[0].float()  # type: ignore[misc]
+
+    @contextlib.contextmanager
+    def _autocast(self) -> Iterator[None]:
+        with torch.autocast(self.device.type, torch.bfloat16, self._half, cache_enabled=False):
+            yield
+
+    def _filled_slot(self, frames: Tensor, waveform: Tensor) -> _Slot:
+        config, samples = self._model.config, len(waveform)
+        self._model.check_fits(ClipSettings(len(frames), max(samples, 1)))
+        longest = config.max_audio_steps * config.audio_patch_size[0]
+        size = len(frames), min(BUCKET * divide_up(ops.count_mel_frames(samples), BUCKET), longest)
+        if size not in self._slots:
+            with torch.inference_mode(False), torch.device(self.device):
+                empty = torch.zeros(1, *frames.shape, dtype=torch.uint8), torch.zeros(1, size[1] * ops.HOP - 1)
+                self._slots[size] = _Slot(*empty, torch.zeros(1, dtype=torch.int64))
+        slot = self._slots[size]
+        slot.frames[0].copy_(frames)
+        slot.waveform[0, :samples].copy_(waveform)
+        slot.samples.fill_(samples)
+        return slot
+
+    def _replay(self, slot: _Slot) -> Tensor:
+        if slot.graph is None:
+            self._compute(slot)  # the trials and compilation, which cannot be captured
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._pool, torch.cuda.Stream()):
+                slot.output = self._compute(slot)
+            slot.graph = graph
+        slot.graph.replay()
+        return slot.output.clone()  # type: ignore[union-attr]
+
+    def _compute(self, slot: _Slot) -> Tensor:
+        """No shape depends on the length. The audio comes last, and its unused patches form a sequence apart."""
+        model, patch = self._model, self._model.config.audio_patch_size
+        with self._autocast(), torch.device(self.device):
+            mel = ops.log_mel(slot.waveform, slot.samples)[0]
+            heights = ops.count_mel_frames(slot.samples) * (slot.samples > 0)  # type: ignore[arg-type]
+            sizes = slot.frames.shape[1] * FRAME_PATCHES, mel.shape[1] // patch[0] * (ops.BANDS // patch[1])
+            video = model.video_embedding.embed(slot.frames, torch.arange(sizes[0]), sizes[0], None)
+            audio = model.audio_embedding.embed(mel[:, None, None], torch.arange(sizes[1]), sizes[1], heights)
+            tokens = torch.cat([model.cls_token[None], video, audio])
+            used = 1 + sizes[0] + count_audio_patches(heights, patch)
+            bounds = F.pad(F.pad(used, (1, 0)), (0, 1), value=len(tokens)).int()
+            first = Subset(torch.arange(1), Packing(torch.arange(3).clamp(max=1).int(), 1))
+            return self._head(model.encoder.run(tokens, Packing(bounds, len(tokens)), first))[0].float()  # type: ignore[misc]

@@ -1,0 +1,37 @@
+import dataclasses
+
+from ..errors import SettingError
+from ..settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class TvltConfig(Settings):
+    width: int = setting(768, "the encoder's width", low=1)
+    depth: int = setting(12, "the encoder's layers", low=1)
+    heads: int = setting(12, "the encoder's attention heads", low=1)
+    separate_encoders: bool = setting(False, "give each modality an encoder of its own, and then fuse them")
+    fusion_depth: int = setting(2, "the layers that fuse separate encoders", low=1)
+    decoder_width: int = setting(512, "the decoder's width", low=1)
+    decoder_depth: int = setting(8, "the decoder's layers; 0 for no decoder")
+    decoder_heads: int = setting(16, "the decoder's attention heads", low=1)
+    joint_decoding: bool = setting(False, "decode audio and video as one sequence")
+    audio_patch: str = setting("16x16", "an audio patch's Mel frames x bands", choices=("16x16", "2x128"))
+    max_frames: int = setting(64, "the most video frames that a clip may have", low=1)
+    max_audio_steps: int = setting(1020, "the most audio patches along time that a clip may have", low=1)
+    language: str = setting("audio", "text makes the text-based counterpart", choices=("audio", "text"))
+    tokenizer: str = setting("google-bert/bert-base-uncased", "a Hugging Face id, a tokenizer.json, or 'hashed'")
+    vocabulary: int = setting(30_522, "the rows of the word table", low=1)
+    max_text_tokens: int = setting(40, "where text is cut, special tokens included", low=3)
+    outputs: int = setting(0, "the classifier's outputs; 0 for no classifier")
+    classifier_pooler: bool = setting(True, "start the classifier with a dense layer and tanh, as the authors do")
+    ranking_head: bool = setting(False, "have a second matching head, as the released retrieval weights do")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads or self.decoder_width % self.decoder_heads:
+            raise SettingError("width must be a multiple of heads, and decoder_width of decoder_heads")
+
+    @property
+    def audio_patch_size(self) -> tuple[int, int]:
+        frames, bands = self.audio_patch.split("x")
+        return int(frames), int(bands)

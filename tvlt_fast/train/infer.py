@@ -1,0 +1,123 @@
+"""Using trained weights on new files: predictions, search, embeddings and reconstructions."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch, ClipInfo
+from ..data.manifest import Manifest
+from ..data.source import open_inputs, open_source
+from ..errors import DataError, TvltError, WeightsError
+from ..media.clip import load_central_waveform
+from ..models import weights
+from ..ranks import Ranks, pick_device
+from ..tasks import Task
+from ..tasks.ranking import Ranking
+from .evaluate import inferring, trained
+from .recipes import Recipe
+from .rows import Rows
+
+Source = str | os.PathLike
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    rows: list[Record]  # each starts with its file
+    skipped: list[tuple[str, str]]  # each row that could not be read: its file, and why
+
+
+def predict(
+    run: Source,
+    files: Source | Sequence[Source],
+    audio: Source | None = None,
+    text: str | None = None,
+    choices: Sequence[str] = (),
+    **overrides: Any,
+) -> Results:
+    """What `tvlt-fast predict` does. `audio`, `text` and `choices` go with every file, as a question does."""
+    recipe, task = trained(run, **overrides)
+    if text is not None and not task.needs.text_columns and not choices:
+        raise TvltError("this model listens and does not read: give --audio, not --text")
+    cells = {"audio": audio and os.path.abspath(audio), "text": text, "question": text, "choices": list(choices)}
+    manifests = open_inputs(files, {name: value for name, value in cells.items() if value})
+    return _collect(task, recipe, manifests, task.predict)
+
+
+def embed(source: Source, files: Source | Sequence[Source], **overrides: Any) -> Results:
+    """What `tvlt-fast embed` does: each file's [CLS] state, averaged over its windows, as a float32 array."""
+    recipe, task = _any_weights(source, overrides)
+
+    def states(rows: Rows) -> Iterable[tuple[ClipInfo, Record]]:
+        return ((clip, {"embedding": state.numpy()}) for clip, state in rows.averaged(task.model.embed_clips))
+
+    return _collect(task, recipe, open_inputs(files), states)
+
+
+def search(run: Source, query: Source, data: Source, top: int = 10, **overrides: Any) -> Results:
+    """What `tvlt-fast search` does. `query` is a file with sound, or for a model that reads text, the text."""
+    recipe, task = trained(run, **overrides)
+    if not isinstance(task, Ranking) or not task.can_rank:
+        raise WeightsError(f"{run} was not trained for matching; search needs a pretrain, retrieval or vatt run")
+    if task.needs.text_columns:
+        waveform, clip = torch.zeros(0), ClipInfo(0, 0, 0, text=str(query))
+    else:
+        waveform = load_central_waveform(query, recipe.clips.window_seconds)
+        clip = ClipInfo(0, 0, len(waveform))
+    frame = torch.zeros(1, 1, 3, recipe.clips.frame_height, recipe.clips.frame_width, dtype=torch.uint8)  # never read
+
+    def scores(rows: Rows) -> Iterable[tuple[ClipInfo, Record]]:
+        queries = task.queries(Batch([clip], frame, [1], waveform[None]).to(rows.ranks.device))
+        if not len(queries[0]):
+            raise DataError("the query is empty")
+        for batch in rows.clips():
+            found = torch.cat([task.relevance(each, queries, 1) for each in task.candidates(batch)]).tolist()
+            yield from ((each, {"score": score}) for each, score in zip(batch.clips, found, strict=True))
+
+    results = _collect(task, recipe, [open_source(data)], scores, frames_only=True)
+    return dataclasses.replace(results, rows=sorted(results.rows, key=lambda row: -row["score"])[:top])
+
+
+def reconstruct(source: Source, file: Source, **overrides: Any) -> Tensor:
+    """What `tvlt-fast reconstruct` draws, for the file's central window: uint8 [3, height, width]."""
+    recipe, task = _any_weights(source, overrides)
+    missing, device = task.model.load_report.missing, pick_device(recipe.training.device)
+    if recipe.task_name != "pretrain" or any(name.startswith("decoder.transformer") for name in missing):
+        raise WeightsError(f"{source} has no trained decoder; reconstruct needs pretrained TVLT or MAE weights")
+    rows = Rows(task, recipe, open_inputs(file)[0], Ranks(device))
+    with inferring(task, recipe, device):
+        if (batch := next(rows.clips(), None)) is None:
+            raise DataError(": ".join(rows.skipped[0]))
+        if not (pictures := task.pictures(batch)):
+            raise WeightsError(f"{source} has no decoder")
+    return pictures["reconstruction"]
+
+
+def _any_weights(source: Source, overrides: dict[str, Any]) -> tuple[Recipe, Task]:
+    """Other people's weights are taken as the pretrain recipe's. What they lack is drawn from a fixed seed."""
+    if "recipe" in weights.read(source).document or "recipe" in overrides:
+        return trained(source, **overrides)
+    recipe = Recipe.load("pretrain", reconstruction_weight=0, **overrides)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return recipe, recipe.load_task(os.fspath(source))
+
+
+def _collect(
+    task: Task,
+    recipe: Recipe,
+    manifests: Iterable[Manifest],
+    answers: Callable[[Rows], Iterable[tuple[ClipInfo, Record]]],
+    frames_only: bool = False,
+) -> Results:
+    results, ranks = Results([], []), Ranks(pick_device(recipe.training.device))
+    with inferring(task, recipe, ranks.device):
+        for manifest in manifests:
+            rows = Rows(task, recipe, manifest, ranks, frames_only)
+            results.rows.extend(manifest.describe(clip.row) | answer for clip, answer in answers(rows))
+            results.skipped.extend(rows.skipped)
+    return results
