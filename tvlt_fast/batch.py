@@ -21,6 +21,7 @@ class ClipSettings(Settings):
     frame_height: int = setting(224, "a frame's height in pixels", low=16, high=4096)
     frame_width: int = setting(224, "a frame's width in pixels", low=16, high=4096)
     letterbox: bool = setting(False, "pad the whole frame with black instead of cropping its centre")
+    middle_frames: bool = setting(False, "take each frame from the middle of its share of the window, not its start")
     sample_rate: int = setting(ops.SAMPLE_RATE, "the waveform's rate", low=1000, high=192_000)
     speech_probability: float = setting(0.15, "the share of clips whose speech spans are hidden first", high=1)
 
@@ -51,12 +52,20 @@ class ClipInfo:
     speech: tuple[tuple[float, float], ...] = ()  # spans in seconds, if the detector was run on this clip
     text: str = ""  # the row's own, or else the captions within the window
     words: tuple[tuple[float, str], ...] = ()  # those within the window, each with its time as a share of the window
+    captions: tuple[str, ...] = ()  # the few nearest to the window, nearest first
     cells: Cells = dataclasses.field(default_factory=dict)  # the row's labels and other columns
     origin: tuple[str, float] = dataclasses.field(default=("", 0.0), compare=False)  # its frames' file and time
 
     def random(self, purpose: str) -> np.random.Generator:
         """A generator for each purpose, so that switching one choice off leaves the others as they were."""
         return np.random.default_rng([self.seed, *purpose.encode()])
+
+    def words_by_part(self, parts: int) -> list[list[str]]:
+        """For each of so many equal parts of the window."""
+        found: list[list[str]] = [[] for _ in range(parts)]
+        for share, word in self.words:
+            found[int(share * parts)].append(word)
+        return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +82,15 @@ class Batch:
     def to(self, device: torch.device) -> Self:
         video, waveforms = (each.to(device, non_blocking=True) for each in (self.video, self.waveforms))
         return dataclasses.replace(self, video=video, waveforms=waveforms)
+
+    def own_video(self, at_least: int = 1) -> Tensor:
+        """Without the borrowed partners, and with an image's one frame shown throughout."""
+        video, frames = self.video[: len(self.clips)], max(self.video.shape[1], at_least)
+        if all(count == frames for count in self.frame_counts):
+            return video
+        return torch.stack(
+            [each[:count].expand(frames, -1, -1, -1) for each, count in zip(video, self.frame_counts, strict=False)]
+        )
 
     @property
     def mel_lengths(self) -> list[int]:

@@ -52,7 +52,8 @@ class Ranks:
         placed = torch.cat(
             [rows.new_zeros(first, *rows.shape[1:]), rows, rows.new_zeros(total - first - len(rows), *rows.shape[1:])]
         )
-        return _Sum.apply(placed), first
+        # Every rank must take part in the backward, even one with no rows of its own.
+        return _Sum.apply(placed.requires_grad_() if torch.is_grad_enabled() else placed), first
 
     def by_leader(self, work: Callable[[], Result]) -> Result:
         """Only the leader does `work`; every rank gets its result, or its error."""

@@ -1,6 +1,6 @@
 """`--data demo`: small video files, made on the spot, whose sound depends on their picture.
 
-Each shows a disc on a tinted ground. Its colour sets the pitch of a tone, and its size the tone's pulse rate. The
+Each shows a disc on a tinted ground. Its colour sets the pitch of a tone, and its size its loudness and pulse. The
 ground takes four shades in turn, which the captions name. Two things can only be heard: a whistle, whose pitch gives
 the emotion and the sentiment, and a hum, which asks for the disc's size where silence asks for its colour.
 """
@@ -21,10 +21,11 @@ CLIPS, FRAME_RATE, SIZE = 256, 8, 96
 COLOURS = {"red": (220, 50, 50), "green": (50, 200, 70), "blue": (60, 80, 230), "yellow": (230, 210, 50)}
 PITCHES = {"red": 600, "green": 1100, "blue": 1900, "yellow": 3200}
 RADII, PULSES = {"small": 16, "large": 34}, {"small": 9.0, "large": 1.5}
+LOUDNESS = {"small": 0.02, "large": 0.4}
 SHADES = {"dark": 0.1, "dim": 0.3, "pale": 0.5, "bright": 0.7}
 SENTIMENTS = {"happy": 2, "sad": -2, "angry": -1, "fear": -1, "disgust": -2, "surprise": 1}
 WHISTLES = dict(zip(SENTIMENTS, (5000, 6200, 7700, 9500, 11_800, 14_500), strict=True))
-HUM = 130
+HUM = 200
 
 
 def ensure_demo() -> Path:
@@ -47,6 +48,12 @@ def write_demo(folder: Path, clips: int = CLIPS) -> None:
         manifest.writerows(rows)
 
 
+def _chord(hertz: float, spread: float, time: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Close tones, which fill several Mel bands."""
+    pitches = hertz * random.uniform(0.99, 1.01) * np.linspace(1 - spread, 1 + spread, 5)[:, None]
+    return np.sin((2 * np.pi * (pitches * time + random.random((5, 1)))).astype(np.float32)).mean(0)
+
+
 def _write_clip(folder: Path, number: int) -> dict[str, object]:
     random = np.random.default_rng(number)
     colour, size = list(COLOURS)[number % 4], list(RADII)[number // 4 % 2]
@@ -65,12 +72,12 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
             writer.write_frame((np.where(inside[..., None], 1.0, SHADES[shade]) * COLOURS[colour]).astype(np.uint8))
         time = np.arange(4 * quarter * SAMPLE_RATE // FRAME_RATE) / SAMPLE_RATE
         tone, whistle, hum = (
-            np.sin(2 * np.pi * hertz * random.uniform(0.99, 1.01) * time)
-            for hertz in (PITCHES[colour], WHISTLES[emotion], HUM)
+            _chord(hertz, spread, time, random)
+            for hertz, spread in ((PITCHES[colour], 0.03), (WHISTLES[emotion], 0.08), (HUM, 0.6))
         )
-        pulse = 0.55 + 0.45 * np.sin(2 * np.pi * (PULSES[size] * time + random.random()))
+        pulse = 0.7 + 0.3 * np.sin(2 * np.pi * (PULSES[size] * time + random.random()))
         noise = 0.002 * random.standard_normal(len(time))
-        writer.write_sound(0.3 * tone * pulse + 0.1 * whistle + 0.2 * asks_size * hum + noise)
+        writer.write_sound(LOUDNESS[size] * tone * pulse + 0.3 * whistle + 0.3 * asks_size * hum + noise)
     stamps = [f"00:{at * quarter / FRAME_RATE:06.3f}" for at in range(5)]
     cues = (f"{stamps[at]} --> {stamps[at + 1]}\n{size} {colour} {shade}\n" for at, shade in enumerate(shades))
     path.with_suffix(".vtt").write_text("\n".join(["WEBVTT\n", *cues]))

@@ -1,6 +1,7 @@
 """What a loader worker does: decode one job's clips and put them together as a batch."""
 
 import dataclasses
+import heapq
 from typing import Self
 
 import av
@@ -20,6 +21,7 @@ from .sampling import Job, partner_position, position_random
 from .workers import Workers
 
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
+NEARBY_CAPTIONS = 8
 
 
 def canvas_of(settings: ClipSettings) -> Canvas:
@@ -111,7 +113,8 @@ class Reader:
         settings, wanted = self.settings, self.manifest.segment(row)
         with self.workers.reading(row, wanted.video), OpenSegment(wanted) as segment:
             start, end = segment.window(settings.window_seconds, place if self.training else 0.5)
-            times, packed, unfit = segment.frame_times(start, end, settings.num_frames), None, None
+            late = settings.middle_frames * (end - start) / settings.num_frames / 2
+            times, packed, unfit = segment.frame_times(start + late, end + late, settings.num_frames), None, None
             try:
                 packed = packing and packing.pack(segment, times, settings)
             except dali.Unfit as error:
@@ -142,6 +145,8 @@ class Reader:
             text = text[clip.random("text").integers(len(text)) if self.training else 0]
         if (cues := self.manifest.cues(clip.row)) is not None:
             words = words_within(cues, start, end)
+            nearest = heapq.nsmallest(NEARBY_CAPTIONS, cues, lambda cue: abs(cue.start + cue.end - start - end))
+            clip = dataclasses.replace(clip, captions=tuple(cue.text for cue in nearest))
         elif text is None and self.needs.text_required:
             raise MediaError(
                 segment.picture.name, f"it has no captions, and its row no {' or '.join(self.needs.text_columns)}"

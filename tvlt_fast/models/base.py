@@ -5,15 +5,39 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from ..batch import Batch, ClipSettings
-from ..errors import WeightsError
-from ..settings import Settings
+from ..errors import SettingError, WeightsError
+from ..settings import Settings, setting
 from . import weights
 from .tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class StackConfig(Settings):
+    """The fields that VATT, MERLOT and RESERVE have in common."""
+
+    width: int = setting(768, "the encoder's width", low=1)
+    depth: int = setting(12, "the encoder's layers", low=1)
+    heads: int = setting(12, "the encoder's attention heads", low=1)
+    dropout: float = setting(0.1, "on the embeddings and on each block's two branches", high=0.9)
+    outputs: int = setting(0, "the classifier's outputs; 0 for no classifier")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            raise SettingError("width must be a multiple of heads")
+
+
+class Prompt(NamedTuple):
+    """Words about one of a batch's clips. A model with a mask token puts it between the two parts."""
+
+    clip: int
+    before: str = ""
+    after: str = ""
 
 
 class Model(nn.Module, abc.ABC):
@@ -29,6 +53,12 @@ class Model(nn.Module, abc.ABC):
 
     @classmethod
     def untrained(cls, labels: Sequence[str] = (), **config: Any) -> Self:
+        model = cls._built(labels, config)
+        model.start()
+        return model
+
+    @classmethod
+    def _built(cls, labels: Sequence[str], config: dict[str, Any]) -> Self:
         model = cls(cls.config_class(**config | ({"outputs": len(labels)} if labels else {})))
         model.labels = list(labels)
         return model
@@ -46,7 +76,7 @@ class Model(nn.Module, abc.ABC):
         if labels and (len(labels) != stored.config.get("outputs") or stored_labels not in ([], list(labels))):
             kept = {name: each for name, each in stored.tensors.items() if not name.startswith("classifier.out.")}
             stored = dataclasses.replace(stored, tensors=kept)
-        model = cls.untrained(labels or ([] if "outputs" in config else stored_labels), **stored.config | config)
+        model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
         model.load_report = weights.load_into(model, model.adapted(stored), model.essential)
         if config.get("tokenizer") in (None, stored.config.get("tokenizer")):
             model._stored_tokenizer = stored.tokenizer
@@ -73,6 +103,9 @@ class Model(nn.Module, abc.ABC):
     @property
     def reads_sound(self) -> bool:
         return False
+
+    def start(self) -> None:
+        """Fill in what an untrained model takes from files."""
 
     def essential(self, name: str) -> bool:
         """Whether loading fails without this tensor."""

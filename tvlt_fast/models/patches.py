@@ -37,7 +37,7 @@ class Patches:
             check_values(in_range, "video must lie in [-1, 1] if it is not uint8")
         frame_counts = [frames] * clips if frame_counts is None else frame_counts
         counts = ops.host_lengths("frame_counts", frame_counts, clips, 1, frames) * FRAME_PATCHES
-        return cls(video, VIDEO_PATCH, None, _leading_slots(counts, frames * FRAME_PATCHES))
+        return cls(video, VIDEO_PATCH, None, leading_slots(counts, frames * FRAME_PATCHES))
 
     @classmethod
     def of_mel(cls, mel: Tensor, mel_lengths: Lengths, size: tuple[int, int]) -> Self:
@@ -45,7 +45,7 @@ class Patches:
         lengths = ops.host_lengths("mel_lengths", mel_lengths, mel.shape[0], 0, mel.shape[1])
         mel = mel[:, : max([1, *lengths.tolist()])]
         slots = int(count_audio_patches(torch.tensor(mel.shape[1]), size))
-        return cls(mel[:, None, None], size, lengths, _leading_slots(count_audio_patches(lengths, size), slots))
+        return cls(mel[:, None, None], size, lengths, leading_slots(count_audio_patches(lengths, size), slots))
 
     @property
     def present(self) -> Tensor:
@@ -72,7 +72,7 @@ def count_audio_patches(mel_lengths: Tensor, size: tuple[int, int]) -> Tensor:
     return (mel_lengths + size[0] - 1) // size[0] * (ops.BANDS // size[1])
 
 
-def _leading_slots(counts: Tensor, slots: int) -> Tensor:
+def leading_slots(counts: Tensor, slots: int) -> Tensor:
     ids = torch.arange(len(counts) * slots).view(len(counts), slots)
     return ids.where(torch.arange(slots) < counts[:, None], -1)
 

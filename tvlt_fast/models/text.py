@@ -15,11 +15,11 @@ from .patches import Part
 
 @dataclasses.dataclass(frozen=True)
 class Text:
-    ids: Tensor  # [rows, slots], and -1 past a row's end
+    ids: Tensor  # [rows, slots], and -1 where there is no token
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[int]]) -> Self:
-        ids = np.full((len(rows), max(map(len, rows), default=0)), -1)
+    def of(cls, rows: Sequence[Sequence[int]], slots: int = 0) -> Self:
+        ids = np.full((len(rows), slots or max(map(len, rows), default=0)), -1)
         for padded, row in zip(ids, rows, strict=True):
             padded[: len(row)] = row
         return cls(torch.from_numpy(ids))
@@ -35,18 +35,17 @@ class Text:
     def of_clips(self, clips: Tensor) -> Self:
         return dataclasses.replace(self, ids=self.ids[clips])
 
-    def look_up(self, table: nn.Embedding, positions: Tensor | None = None) -> Part:
-        """Each token's row of `table`, plus its slot's row of `positions`."""
-        device = table.weight.device
-        tokens = table(ops.to_device(self.ids[self.present], device))
-        if positions is not None:
-            tokens = tokens + positions.index_select(0, ops.to_device(self.present.nonzero()[:, 1], device))
-        return Part(tokens, self.counts)
+    def look_up(self, table: nn.Embedding) -> Part:
+        return Part(table(ops.to_device(self.ids[self.present], table.weight.device)), self.counts)
+
+    def positions(self, table: Tensor) -> Tensor:
+        """For each token, its slot's row."""
+        return table.index_select(0, ops.to_device(self.present.nonzero()[:, 1], table.device))
 
 
-def word_table(vocabulary: int, width: int) -> nn.Embedding:
+def word_table(vocabulary: int, width: int, std: float = 0.02) -> nn.Embedding:
     table = nn.Embedding(vocabulary, width)
-    nn.init.normal_(table.weight, std=0.02)
+    nn.init.normal_(table.weight, std=std)
     return table
 
 
@@ -59,5 +58,5 @@ class TextEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width, 1e-12)
 
     def forward(self, text: Text) -> Part:
-        tokens, counts = text.look_up(self.words, self.places.weight + self.types.weight[0])
-        return Part(self.norm(tokens), counts)
+        tokens, counts = text.look_up(self.words)
+        return Part(self.norm(tokens + text.positions(self.places.weight + self.types.weight[0])), counts)

@@ -5,6 +5,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..errors import SettingError
 
 HASHED = "hashed"  # needs no download: each lower-cased word's checksum, modulo the vocabulary
@@ -41,11 +44,41 @@ class Tokenizer:
         return self._reserved + found
 
 
-def _load(name: str, stored: str | None) -> Any:
+def read_word_vectors(path: str, table: Tensor) -> str:
+    """Fill `table` from a word2vec text file, and return a tokenizer for its words. Row 0 is for all others."""
+    tokenizers, ids = _tokenizers(), {"[UNK]": 0}
+    table[0] = 0
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            for number, (word, *values) in enumerate(filter(None, map(str.split, file))):
+                if number == 0 and len(values) == 1:  # the header, with the file's shape
+                    continue
+                if len(values) != table.shape[1]:
+                    raise ValueError(f"{word!r} has {len(values)} numbers, and word_width is {table.shape[1]}")
+                if len(ids) == len(table):
+                    break
+                if word.lower() not in ids:
+                    table[ids.setdefault(word.lower(), len(ids))] = torch.tensor([float(each) for each in values])
+    except (OSError, ValueError) as error:
+        raise SettingError(f"word_vectors {path} cannot be used: {error}") from error
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        tokenizers.normalizers.Lowercase(),
+        tokenizers.pre_tokenizers.Whitespace(),
+    )
+    return tokenizer.to_str()
+
+
+def _tokenizers() -> Any:
     try:
         import tokenizers
     except ImportError as error:
         raise SettingError('text needs the tokenizers package: pip install -e ".[text]"') from error
+    return tokenizers
+
+
+def _load(name: str, stored: str | None) -> Any:
+    tokenizers = _tokenizers()
     try:
         if stored is not None:
             loaded = tokenizers.Tokenizer.from_str(stored)

@@ -1,11 +1,16 @@
 """What a model is trained for: one file a task."""
 
+from .choice import Choice
 from .classify import Classify
+from .cloze import Cloze
 from .emotion import Emotion
+from .merlot import MerlotPretrain
 from .pretrain import Pretrain
+from .reserve import ReservePretrain
 from .retrieval import Retrieval
 from .sentiment import Sentiment
 from .task import Task
+from .vatt import VattPretrain
 from .vqa import Vqa
 
 TASKS: dict[str, type[Task]] = {
@@ -15,4 +20,9 @@ TASKS: dict[str, type[Task]] = {
     "sentiment": Sentiment,
     "emotion": Emotion,
     "classify": Classify,
+    "vatt": VattPretrain,
+    "merlot": MerlotPretrain,
+    "reserve": ReservePretrain,
+    "choice": Choice,
+    "cloze": Cloze,
 }

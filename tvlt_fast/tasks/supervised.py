@@ -36,12 +36,13 @@ class LabelSettings(Settings):
 class Supervised(Task):
     idle_parts = ("matching_head.",)
     fixed_labels: ClassVar[tuple[str, ...]] = ()
+    has_classifier: ClassVar[bool] = True
     scores_unlabelled: ClassVar[bool] = False  # whether a row without a label may be scored, for a submission
 
     def __init__(self, model: Model, settings: Any) -> None:
         super().__init__(model, settings)
         self.labels = list(model.labels or self.fixed_labels)
-        if model.classifier is None or len(self.labels) != model.config.outputs:
+        if self.has_classifier and (model.classifier is None or len(self.labels) != model.config.outputs):
             raise WeightsError(f"these weights have no classifier with named outputs for {type(self).__name__}")
         if self.fixed_labels and tuple(self.labels) != self.fixed_labels:
             raise WeightsError(
@@ -93,8 +94,10 @@ class Supervised(Task):
         return {"label_loss": len(batch.clips)}
 
     def passes(self, batch: Batch) -> list[Pass]:
-        targets = ops.to_device(torch.stack([self.target(clip.cells) for clip in batch.clips]), batch.video.device)
-        return [lambda: {"label_loss": self.loss(self.logits(batch), targets)}]
+        return [lambda: {"label_loss": self.loss(self.logits(batch), self.targets(batch))}]
+
+    def targets(self, batch: Batch) -> Tensor:
+        return ops.to_device(torch.stack([self.target(clip.cells) for clip in batch.clips]), batch.video.device)
 
     def validate(self, rows: Rows) -> dict[str, float]:
         verdicts: list[dict[str, float]] = []

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from ..batch import Batch, Cells, ClipInfo, Needs
+from ..batch import Batch, Cells, ClipInfo, ClipSettings, Needs
 from ..errors import TvltError
 from ..models.base import Model
 from ..ranks import Ranks
@@ -41,10 +41,22 @@ class Task(abc.ABC):
     idle_parts: ClassVar[tuple[str, ...]] = ()  # of the model, which weights may therefore lack
     contrasts_clips: ClassVar[bool] = False  # each clip's loss depends on all the others of its step
 
+    clips: ClipSettings  # set by `fit`
+
     def __init__(self, model: Model, settings: Any) -> None:
         self.model, self.settings = model, settings
         self.ranks = Ranks(torch.device("cpu"))  # those that share a step; the trainer sets it
         self.submission: list[Answer] = []  # what `score` leaves for an evaluation server, if anything
+
+    def fit(self, clips: ClipSettings) -> None:
+        """Raise unless the task can take such clips."""
+        self.model.check_fits(clips)
+        self.clips = clips
+
+    @property
+    def peers(self) -> Ranks:
+        """Whose clips a contrastive loss sees. In validation, ranks do not keep in step, so only this one's."""
+        return self.ranks if self.model.training else Ranks(self.ranks.device)
 
     @classmethod
     def labels_of(cls, settings: Any, rows: Iterable[Cells]) -> list[str]:

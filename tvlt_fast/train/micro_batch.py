@@ -46,6 +46,8 @@ def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     if not task.contrasts_clips:
         return micro_batch_for(recipe, task, ranks.device)
     asked, share = recipe.training.micro_batch, -(-recipe.training.batch // ranks.count)
+    if recipe.training.batch < 2:
+        raise SettingError(f"{recipe.task_name} contrasts clips, so batch must be 2 or more")
     if 0 < asked < share:
         raise SettingError(
             f"{recipe.task_name} contrasts all the clips of a step, so it cannot accumulate: each GPU must hold "

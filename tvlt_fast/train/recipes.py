@@ -14,7 +14,7 @@ from ..models.base import Model
 from ..models.catalogue import MODELS
 from ..settings import Settings, check_setting, setting
 from ..tasks import TASKS, Task
-from .presets import RECIPES
+from .presets import MUST_BE_GIVEN, RECIPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +121,8 @@ class Recipe:
     def build_task(self, rows: Iterable[Cells] = ()) -> Task:
         """The task on a model from the recipe's `init` and model fields, with the labels of the training `rows`."""
         kind, labels = MODELS[self.model_name], TASKS[self.task_name].labels_of(self.task, rows)
+        if self.training.init == MUST_BE_GIVEN:
+            raise SettingError(f"this recipe fine-tunes: pass --init with a {self.model_name} run, or --init none")
         if self.training.init:
             return self._task_on(kind.from_pretrained(self.training.init, labels, **self.model))
         return self._task_on(kind.untrained(labels, **self.model))
@@ -133,8 +135,9 @@ class Recipe:
         return self._task_on(model)
 
     def _task_on(self, model: Model) -> Task:
-        model.check_fits(self.clips)
-        return TASKS[self.task_name](model, self.task)
+        task = TASKS[self.task_name](model, self.task)
+        task.fit(self.clips)
+        return task
 
 
 def _read_file(name: str) -> dict[str, Any]:

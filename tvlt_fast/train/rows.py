@@ -64,7 +64,8 @@ class Rows:
                 self.skipped.append(failures[0])  # not scored on the rest, which may lack what its label is about
                 continue
             seconds = torch.tensor([max(end - start, 1e-9) for start, end in times], dtype=torch.float64)
-            mean = torch.tensordot(seconds / seconds.sum(), torch.stack(values), 1)
+            size = min(each.numel() for each in values)  # a batch pads its rows' choices to its own most
+            mean = (seconds[:, None] * torch.stack([each.flatten()[:size] for each in values])).sum(0) / seconds.sum()
             yield dataclasses.replace(clips[0], row=row), mean.float()
 
     def _windows(self) -> tuple[list[int], list[tuple[float, float]]]:

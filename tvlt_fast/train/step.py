@@ -73,6 +73,7 @@ class Stepper:
     def begin(self, batches: Iterable[Batch]) -> Tensor:
         """Returns the step's counts over all ranks, by which each micro-batch's sums are divided."""
         self._buffer.zero_()
+        self._statistics = [(each, each.clone()) for each in self.task.model.buffers()]  # of batch norms
         return self.ranks.sum_(self.task.count_terms(batches))
 
     def accumulate(self, batch: Batch, counts: Tensor) -> None:
@@ -100,6 +101,8 @@ class Stepper:
         is_bad = (~torch.linalg.vector_norm(self._buffer).isfinite()).float()
         self.bad_steps += is_bad
         self.bad_steps[1:] *= is_bad
+        for now, before in self._statistics:
+            now.copy_(before.where(is_bad > 0, now))
         for group in self.optimiser.param_groups:
             group["lr"] = self.settings.rate_at(number)
         # As under a GradScaler, the fused optimiser then skips the update on the device.

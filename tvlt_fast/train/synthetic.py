@@ -39,6 +39,9 @@ def full_batch(settings: ClipSettings, count: int, device: torch.device, cells: 
         clip = ClipInfo(row, row, samples, (row + 1) % max(count, 2), cells=cells or {})
         times = sorted(clip.random("words").random(max(round(2.5 * settings.window_seconds), 1)).tolist())
         words = tuple((time, f"word{at % 97}") for at, time in enumerate(times))
-        clips.append(dataclasses.replace(clip, words=words, text=" ".join(word for _, word in words)))
+        captions = tuple(f"caption{number} " * (5 + (row + 3 * number) % 12) for number in range(4))
+        clips.append(
+            dataclasses.replace(clip, words=words, text=" ".join(word for _, word in words), captions=captions)
+        )
     video = draw.pixels(max(count, 2), settings.num_frames, 3, settings.frame_height, settings.frame_width)
     return Batch(clips, video, [settings.num_frames] * len(video), draw.normal(count, samples, scale=0.1))

@@ -1,0 +1,90 @@
+"""RESERVE's contrastive span training: tell which text, which sound and which frame each mask stands for."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import tvlt_kernels as ops
+
+from ..batch import Batch, ClipSettings, Needs
+from ..errors import SettingError
+from ..models.reserve import FRAME_QUERY, MASK, MASK_AUDIO, READ, THIRDS, Reserve
+from ..settings import Settings, setting
+from .contrast import paired_contrast
+from .reserve_scripts import Lesson, Planner
+from .task import Pass, Task
+
+TERMS = {"frame_loss": FRAME_QUERY, "audio_loss": MASK_AUDIO, "text_loss": MASK}  # in the order of the learned scales
+MAX_SCALE = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class ReserveSettings(Settings):
+    group_size: int = setting(8, "the segments that the joint encoder sees at once", low=1)
+    web_text: str = setting("", "a UTF-8 text file, from which each clip gets one more sequence with masked spans")
+
+
+class ReservePretrain(Task):
+    settings_class, models, contrasts_clips = ReserveSettings, ("reserve",), True
+    model: Reserve
+    settings: ReserveSettings
+
+    def fit(self, clips: ClipSettings) -> None:
+        super().fit(clips)
+        if clips.num_frames % self.settings.group_size:
+            raise SettingError(f"num_frames must be a multiple of group_size, {self.settings.group_size}")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(text_columns=("text",), text_required=True)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return dict.fromkeys(TERMS, 1.0)
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        kinds, about = _masks(self._lesson(batch))
+        return {term: int(((kinds == kind) & (about >= 0)).sum()) for term, kind in TERMS.items()}
+
+    def passes(self, batch: Batch) -> list[Pass]:
+        return [functools.partial(self._losses, batch)]
+
+    def _lesson(self, batch: Batch) -> Lesson:
+        if self.settings.web_text and not Path(self.settings.web_text).is_file():
+            raise SettingError(f"web_text {self.settings.web_text} is not a file")
+        planner = Planner(self.model, self.clips.num_frames, self.settings.group_size, self.settings.web_text)
+        whole = Lesson([], [])
+        for place, clip in enumerate(batch.clips):
+            lesson = planner.plan(clip, place, len(whole.spans))
+            whole.scripts += lesson.scripts
+            whole.spans += lesson.spans
+        return whole
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        model, lesson, segments = self.model, self._lesson(batch), self.clips.num_frames
+        frames, frame_tokens = model.encode_frames(batch.own_video(segments))
+        sounds, audio_tokens = model.encode_audio(batch, segments)
+        guesses = model.head(model.encode_jointly(lesson.scripts, frame_tokens, audio_tokens))
+        (kinds, about), answers = _masks(lesson), (frames, sounds, model.encode_spans(lesson.spans))
+
+        def rows(tensor: Tensor, index: Tensor) -> Tensor:
+            return tensor.index_select(0, ops.to_device(index, tensor.device))
+
+        heard = torch.tensor([clip.samples > 0 for clip in batch.clips]).repeat_interleave(THIRDS * segments)
+        unasked = rows(sounds, heard.index_fill(0, about[kinds == MASK_AUDIO], False).nonzero()[:, 0])
+        scales, losses = model.log_scales.clamp(max=math.log(MAX_SCALE)).exp(), {}
+        for (term, kind), answer, scale in zip(TERMS.items(), answers, scales, strict=True):
+            asked = ((kinds == kind) & (about >= 0)).nonzero()[:, 0]
+            decoys = unasked if kind == MASK_AUDIO else None
+            losses[term] = paired_contrast(rows(guesses, asked), rows(answer, about[asked]), scale, self.peers, decoys)
+        return losses
+
+
+def _masks(lesson: Lesson) -> tuple[Tensor, ...]:
+    """The id of each token that is read, and what it refers to."""
+    masks = [(kind, about) for script in lesson.scripts for kind, _, about in script.tokens if kind in READ]
+    return torch.tensor(masks).unbind(1)
