@@ -1,7 +1,7 @@
 """`--data demo`: small video files, made on the spot, whose sound depends on their picture.
 
 Each shows a disc on a tinted ground. Its colour sets the pitch of a tone, and its size its loudness and pulse. The
-ground takes four shades in turn, which the captions name. Two things can only be heard: a whistle, whose pitch gives
+ground takes four patterns in turn, which the captions name. Two things can only be heard: a whistle, whose pitch gives
 the emotion and the sentiment, and a hum, which asks for the disc's size where silence asks for its colour.
 """
 
@@ -22,7 +22,7 @@ COLOURS = {"red": (220, 50, 50), "green": (50, 200, 70), "blue": (60, 80, 230), 
 PITCHES = {"red": 600, "green": 1100, "blue": 1900, "yellow": 3200}
 RADII, PULSES = {"small": 16, "large": 34}, {"small": 9.0, "large": 1.5}
 LOUDNESS = {"small": 0.02, "large": 0.4}
-SHADES = {"dark": 0.1, "dim": 0.3, "pale": 0.5, "bright": 0.7}
+PATTERNS = {"plain": (0, 0), "striped": (1, 0), "barred": (0, 1), "checked": (1, 1)}  # waves down and across
 SENTIMENTS = {"happy": 2, "sad": -2, "angry": -1, "fear": -1, "disgust": -2, "surprise": 1}
 WHISTLES = dict(zip(SENTIMENTS, (5000, 6200, 7700, 9500, 11_800, 14_500), strict=True))
 HUM = 200
@@ -58,18 +58,20 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
     random = np.random.default_rng(number)
     colour, size = list(COLOURS)[number % 4], list(RADII)[number // 4 % 2]
     emotion = random.choice(list(SENTIMENTS), p=[0.25, 0.125, 0.125, 0.125, 0.125, 0.25])  # half of them positive
-    asks_size, shades = random.random() < 0.5, random.permutation(list(SHADES))
+    asks_size, patterns = random.random() < 0.5, random.permutation(list(PATTERNS))
     quarter = int(random.integers(2, 6))  # frames
     path = folder / f"{number:03}.mp4"
     with VideoWriter(path) as writer:
         writer.add_video("libx264", (SIZE, SIZE), FRAME_RATE, preset="veryfast")
         writer.add_audio("aac", aac_coder="fast")
         lines, columns = np.mgrid[:SIZE, :SIZE]
-        first, last = random.uniform(0.3 * SIZE, 0.7 * SIZE, (2, 2))
-        centres = np.linspace(first, last, 4 * quarter)
-        for (line, column), shade in zip(centres, shades.repeat(quarter), strict=True):
-            inside = np.hypot(lines - line, columns - column) < RADII[size]
-            writer.write_frame((np.where(inside[..., None], 1.0, SHADES[shade]) * COLOURS[colour]).astype(np.uint8))
+        # With only two places for the disc, no frame gives away which clip it is from.
+        places = random.choice([0.4 * SIZE, 0.6 * SIZE], 4 * quarter)
+        for place, pattern in zip(places, patterns.repeat(quarter), strict=True):
+            inside = np.hypot(lines - SIZE / 2, columns - place) < RADII[size]
+            down, across = (np.cos(np.pi * waves * (axis // 12)) for waves, axis in zip(PATTERNS[pattern], (lines, columns), strict=True))
+            ground = 0.35 + 0.3 * down * across * (pattern != "plain")
+            writer.write_frame((np.where(inside, 1.0, ground)[..., None] * COLOURS[colour]).astype(np.uint8))
         time = np.arange(4 * quarter * SAMPLE_RATE // FRAME_RATE) / SAMPLE_RATE
         tone, whistle, hum = (
             _chord(hertz, spread, time, random)
@@ -79,7 +81,7 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
         noise = 0.002 * random.standard_normal(len(time))
         writer.write_sound(LOUDNESS[size] * tone * pulse + 0.3 * whistle + 0.3 * asks_size * hum + noise)
     stamps = [f"00:{at * quarter / FRAME_RATE:06.3f}" for at in range(5)]
-    cues = (f"{stamps[at]} --> {stamps[at + 1]}\n{size} {colour} {shade}\n" for at, shade in enumerate(shades))
+    cues = (f"{stamps[at]} --> {stamps[at + 1]}\n{size} {colour} {pattern}\n" for at, pattern in enumerate(patterns))
     path.with_suffix(".vtt").write_text("\n".join(["WEBVTT\n", *cues]))
     return {
         "video": path.name,

@@ -56,6 +56,7 @@ class Tower(nn.Module):
             for _ in range(2)
         )
         self.dropout = nn.Dropout(config.dropout)
+        nn.init.constant_(self.norm.weight, 0.1)  # at full size, positions would drown a quiet waveform
 
     def positions(self, slots: int) -> Tensor:
         """The sum of a row from each table. The norm applies to that alone."""
@@ -127,7 +128,7 @@ class Vatt(Model):
         self.config = config = config or VattConfig()
         self.video = Tower(TUBELET * 3 * PATCH**2, (config.max_frames // TUBELET, config.grid, config.grid), config)
         self.audio = Tower(AUDIO_PATCH, (config.max_audio_steps,), config)
-        self.words = word_table(config.vocabulary, config.word_width, std=0.2).requires_grad_(False)
+        self.words = word_table(config.vocabulary, config.word_width, std=1.0).requires_grad_(False)
         self.text = Tower(config.word_width, (MAX_WORDS,), config) if config.shared_backbone else TextEncoder(config)
         sizes = config.width, config.depth, config.heads, Style(dropout=config.dropout)
         self.stacks = nn.ModuleList(Transformer(*sizes) for _ in range(1 if config.shared_backbone else 2))

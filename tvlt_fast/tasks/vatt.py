@@ -61,8 +61,10 @@ class VattPretrain(Ranking):
         return (torch.cat(queries) * candidate).sum(1)
 
     def _sentences(self, clip: ClipInfo) -> list[str]:
-        own = [clip.text] if clip.cells.get("text") or not clip.captions else []
-        return list(dict.fromkeys(filter(None, [*own, *clip.captions])))[: self.settings.sentences]
+        """The row's own text, which may be a list; or else the captions nearest to the window."""
+        own = clip.cells.get("text")
+        found = own if isinstance(own, list) else [clip.text] if own else clip.captions
+        return list(filter(None, found))[: self.settings.sentences]
 
     def _common_spaces(self, states: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(states.device.type, enabled=False):

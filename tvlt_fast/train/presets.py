@@ -97,6 +97,7 @@ _TINY_TASKS: dict[str, Fields] = {
     **{task: {"learning_rate": 5e-3} for task in ("vqa", "emotion", "sentiment")},
     "merlot": {"group_size": 4, "shuffle_probability": 1.0},
     "reserve": {"group_size": 4},
+    "cloze": {"learning_rate": 3e-4},
 }
 
 RECIPES = _BASE | {
