@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -51,6 +52,22 @@ def test_every_released_key_and_shape_has_a_place(heads, config, tmp_path):
     assert model.config == TvltConfig(**config)
     assert (model.load_report.missing, model.load_report.unused) == ([], [])
     assert all((each == 1).all() for each in model.parameters())
+
+
+def test_the_released_text_model_has_a_place_for_every_key(tmp_path):
+    shapes = {
+        name: shape
+        for name, shape in released_shapes("pretrained", "text").items()
+        if not re.search("_a\\b|freq|audio", name)
+    }
+    model = load({name: torch.ones(1).expand(shape) for name, shape in shapes.items()}, tmp_path)
+    assert (model.config, model.load_report.missing, model.load_report.unused) == (TvltConfig(language="text"), [], [])
+
+
+def test_both_of_two_separate_encoders_start_from_a_joint_one(released, tmp_path):
+    model = load(released, tmp_path, separate_encoders=True)
+    assert_same_weights(model.language_encoder, model.encoder)
+    assert {name.split(".")[0] for name in model.load_report.missing} == {"fusion"}
 
 
 class Payload:
@@ -126,29 +143,24 @@ def test_missing_damaged_and_newer_files_are_refused(released, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def imagenet_mae():
-    try:
-        return Tvlt.from_pretrained("facebook/vit-mae-base")
-    except WeightsError as error:
-        if "did not supply" not in str(error):
-            raise
-        pytest.skip("facebook/vit-mae-base cannot be downloaded")
+def mae(imagenet_mae):
+    return Tvlt.from_pretrained(imagenet_mae)
 
 
-def test_imagenet_mae_fills_the_encoder_and_the_decoder(imagenet_mae):
-    report = imagenet_mae.load_report
-    assert (imagenet_mae.config, report.unused) == (TvltConfig(), [])
+def test_imagenet_mae_fills_the_encoder_and_the_decoder(mae):
+    report = mae.load_report
+    assert (mae.config, report.unused) == (TvltConfig(), [])
     new = ("audio", "matching_head", "positions.time", "positions.modality")
     assert [name for name in report.missing if not any(part in name for part in new)] == []
 
 
-def test_imagenet_mae_really_reconstructs_a_picture(imagenet_mae):
+def test_imagenet_mae_really_reconstructs_a_picture(mae):
     """A slip in the order of positions, of queries and keys, or of a patch's pixels would ruin this."""
     y, x = torch.meshgrid(*[torch.linspace(-1, 1, 224)] * 2, indexing="ij")
     video = torch.stack([x, y * y - 0.5, torch.where(x * x + y * y < 0.3, 0.7, -0.7)])[None, None]
-    audio, frame = imagenet_mae.audio_patches(torch.zeros(1, 1, 128), [0]), imagenet_mae.video_patches(video)
+    audio, frame = mae.audio_patches(torch.zeros(1, 1, 128), [0]), mae.video_patches(video)
     shown = torch.rand(1, 196) < 0.25
     with torch.no_grad():
-        guess = imagenet_mae.reconstruct(audio, frame, torch.zeros(1, 8, dtype=torch.bool), shown)[1]
+        guess = mae.reconstruct(audio, frame, torch.zeros(1, 8, dtype=torch.bool), shown)[1]
     target = gather_patches(video, frame.where(~shown).index, None, (16, 16), torch.float32)
     assert (guess - target).square().mean() < 0.15 * (target - target.mean(0)).square().mean()

@@ -25,10 +25,10 @@ def cli(*arguments, status=0):
     return result
 
 
-def start(arguments, ranks=1):
+def start(arguments, ranks=1, program=("-m", "tvlt_fast")):
     """In processes of their own, and in a session of their own, so that a test can signal them all."""
     launcher = f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}".split()
-    command = [sys.executable, *(launcher if ranks > 1 else []), "-m", "tvlt_fast", *map(str, arguments)]
+    command = [sys.executable, *(launcher if ranks > 1 else []), *map(str, (*program, *arguments))]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 

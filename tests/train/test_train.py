@@ -49,16 +49,16 @@ def test_pretraining_at_full_size_lowers_the_loss(clips, tmp_path):
     assert_loss_falls(tmp_path)
 
 
-def test_the_demo_needs_no_files_and_everything_is_logged(tmp_path):
-    cli(*train_arguments("demo", tmp_path, steps=5, log_every=2, save_every=100))
+def test_everything_is_logged(clips, tmp_path):
+    cli(*train_arguments(clips, tmp_path, steps=5, log_every=2, save_every=100))
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 4, 5]
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     expected = {"loss", "matching_loss", "matching_accuracy", "audio_loss", "video_loss", "validation_loss"}
     expected |= {"clips_per_s", "flop_utilisation", "data_wait_share", "peak_gib", "skipped_files", "learning_rate"}
     assert expected <= set(board.Tags()["scalars"]) <= set(metrics(tmp_path)[-1])
     assert board.Tags()["images"] == ["reconstruction"]
-    scores = json.loads(cli("eval", tmp_path, "--data", "demo", "--json", "--micro-batch", 5, "--device", "cpu").stdout)
-    assert (scores["scored"], scores["skipped"]) == (32, 0)
+    scores = json.loads(cli("eval", tmp_path, "--data", clips, "--json", "--micro-batch", 5, "--device", "cpu").stdout)
+    assert (scores["scored"], scores["skipped"]) == (8, 0)
     assert scores["loss"] == pytest.approx(metrics(tmp_path)[-1]["validation_loss"], rel=1e-5)
 
 
@@ -71,7 +71,7 @@ def test_accumulation_and_workers_leave_the_losses_as_they_are(clips, tmp_path):
 
 
 def test_a_run_can_start_from_another(clips, tmp_path):
-    cli(*train_arguments(clips, tmp_path / "first", steps=1, seed=5, audio_patch="2x128"))
+    cli(*train_arguments(clips, tmp_path / "first", steps=1, seed=5, max_frames=9))
     cli(*train_arguments(clips, tmp_path / "second", steps=1, init=tmp_path / "first", learning_rate=0))
     torch.testing.assert_close(*(Tvlt.from_pretrained(tmp_path / run).state_dict() for run in ("first", "second")))
     assert (

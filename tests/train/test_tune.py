@@ -25,7 +25,7 @@ def test_the_smallest_fast_micro_batch_that_fits_is_remembered(monkeypatch, tmp_
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setattr(micro_batch, "Stepper", lambda *_: SimpleNamespace(step=step))
-    monkeypatch.setattr(micro_batch, "synthetic_batch", lambda lengths, *_: len(lengths))
+    monkeypatch.setattr(micro_batch, "full_batch", lambda _settings, count, *_: count)
     monkeypatch.setattr(micro_batch, "time", SimpleNamespace(perf_counter=lambda: card.clock))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: card.peak)
@@ -37,7 +37,7 @@ def test_the_smallest_fast_micro_batch_that_fits_is_remembered(monkeypatch, tmp_
         return recipe, recipe.build_task(), torch.device("cuda", 0)
 
     assert micro_batch.micro_batch_for(*chosen()) == 32
-    timings = list(micro_batch.time_sizes(*chosen()))
+    timings = list(micro_batch.time_sizes(*chosen(), {}))
     assert [each.micro_batch for each in timings] == list(micro_batch.SIZES[:sizes])
     assert micro_batch.remember_best(timings, *chosen()) == best
     changes = {"seed": 1}, {"micro_batch": 3}, {"num_frames": 2}

@@ -69,7 +69,10 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
         places = random.choice([0.4 * SIZE, 0.6 * SIZE], 4 * quarter)
         for place, pattern in zip(places, patterns.repeat(quarter), strict=True):
             inside = np.hypot(lines - SIZE / 2, columns - place) < RADII[size]
-            down, across = (np.cos(np.pi * waves * (axis // 12)) for waves, axis in zip(PATTERNS[pattern], (lines, columns), strict=True))
+            down, across = (
+                np.cos(np.pi * waves * (axis // 12))
+                for waves, axis in zip(PATTERNS[pattern], (lines, columns), strict=True)
+            )
             ground = 0.35 + 0.3 * down * across * (pattern != "plain")
             writer.write_frame((np.where(inside, 1.0, ground)[..., None] * COLOURS[colour]).astype(np.uint8))
         time = np.arange(4 * quarter * SAMPLE_RATE // FRAME_RATE) / SAMPLE_RATE

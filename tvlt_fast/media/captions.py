@@ -1,6 +1,7 @@
 """Timed captions from WebVTT and SRT files, and the time of each word."""
 
 import html
+import io
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,16 +32,19 @@ def read_cues(path: str) -> list[Cue]:
     try:
         if (suffix := Path(path).suffix.lower()) not in FORMATS or Path(path).stat().st_size > MAX_BYTES:
             raise MediaError(path, f"captions must be a .vtt or .srt file of at most {MAX_BYTES // 2**20} MiB")
-        with av.open(f"file:{Path(path).absolute()}", format=FORMATS[suffix]) as file:
+        text = Path(path).read_text("utf-8-sig")
+        with av.open(io.BytesIO(text.encode()), "r", FORMATS[suffix]) as file:
             packets: list[Any] = [each for each in file.demux() if each.size and each.pts is not None]
             spans = (
                 [float(ticks * each.time_base) for ticks in (each.pts, each.pts + each.duration)] for each in packets
             )
             raw = [Cue(start, end, bytes(each).decode()) for (start, end), each in zip(spans, packets, strict=True)]
     except UnicodeError as error:
-        raise MediaError(path, "its text is not UTF-8") from error
+        raise MediaError(path, "its text is not UTF-8; save it as that") from error
     except (av.FFmpegError, OSError) as error:
         raise MediaError(path, error.strerror or str(error)) from error
+    if not raw and text.strip() and ("-->" in text or not text.startswith("WEBVTT")):
+        raise MediaError(path, f"no cue in it can be read as {FORMATS[suffix]}")
     # YouTube's automatic captions, which time each word, roll: every line comes again in the cues after it.
     rolls, cues, last = any(re.search(r"<\d[\d:.]+><c>", each.text) for each in raw), [], None
     for cue in raw:

@@ -1,0 +1,158 @@
+"""Each published layout, in miniature."""
+
+import json
+
+import pytest
+
+from tvlt_fast.data.source import open_source
+from tvlt_fast.errors import DataError
+from tvlt_fast.media.captions import Cue
+from tvlt_fast.tasks.vqa import soft_scores
+
+
+def lay_out(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return open_source(folder)
+
+
+def columns(manifest, *names):
+    return [tuple(manifest.cell(row, name) for name in names) for row in range(len(manifest))]
+
+
+def test_howto100m_and_yt_temporal(tmp_path):
+    captions = {name: {"start": [0, 2.5], "end": [2.5, 4], "text": ["first", float("nan")]} for name in ("a", "absent")}
+    manifest = lay_out(
+        tmp_path, {"videos_ht/a.mp4": "", "videos_ht/b.webm": "", "videos_yt/c.mkv": "", "caption.json": captions}
+    )
+    assert columns(manifest, "video") == [("videos_ht/a.mp4",), ("videos_ht/b.webm",), ("videos_yt/c.mkv",)]
+    assert [manifest.cues(row) for row in range(3)] == [[Cue(0, 2.5, "first"), Cue(2.5, 4, "")], None, None]
+
+
+def test_msr_vtt_tests_on_jsfusions_list_and_never_trains_on_it(tmp_path):
+    lists, captions = (
+        "high-quality/structured-symlinks",
+        [{"image_id": f"video{n // 2}", "caption": f"c{n}"} for n in range(6)],
+    )
+    files = {
+        f"{lists}/train_list_miech.txt": "video0\r\nvideo1\r\n",
+        f"{lists}/val_list_jsfusion.txt": "video1\nvideo2",
+    }
+    manifest = lay_out(tmp_path, files | {"annotation/MSR_VTT.json": {"annotations": captions}})
+    assert columns(manifest, "video", "text", "split") == [
+        (f"videos/all/video{n}.mp4", [f"c{2 * n}", f"c{2 * n + 1}"], "test" if n else "train") for n in range(3)
+    ]
+
+
+def test_youcook2(tmp_path):
+    steps = [{"id": 0, "segment": [3, 9], "sentence": "chop"}, {"id": 1, "segment": [12, 20], "sentence": "fry"}]
+    database = {
+        "a": {"subset": "training", "annotations": steps},
+        "b": {"subset": "validation", "annotations": steps[:1]},
+    }
+    listing = {"database": {name: entry | {"recipe_type": "101"} for name, entry in database.items()}}
+    manifest = lay_out(tmp_path, {"youcookii_annotations_trainval.json": listing, "raw_videos/training/101/a.mkv": ""})
+    assert columns(manifest, "video", "start", "end", "text", "split") == [
+        ("raw_videos/training/101/a.mkv", 3, 9, "chop", "train"),
+        ("raw_videos/training/101/a.mkv", 12, 20, "fry", "train"),
+        ("raw_videos/validation/101/b.mp4", 3, 9, "chop", "val"),
+    ]
+
+
+def test_crosstask(tmp_path):
+    files = {
+        "tasks_primary.txt": "7\nMake tea\nurl\n2\nboil water,pour\n\n8\nFix it\nurl\n1\nglue\n\n",
+        "videos/a_b.webm": "",
+    }
+    files |= {"videos.csv": "7,a_b,url\n8,c,url\n", "videos_val.csv": "8,c,url\n"}
+    manifest = lay_out(
+        tmp_path, files | {"annotations/7_a_b.csv": "2,1.5,3\n1,4,4\n", "annotations/8_c.csv": "1,0,2\n"}
+    )
+    assert columns(manifest, "video", "start", "end", "text", "split") == [
+        ("videos/a_b.webm", 1.5, 3, "pour", "train"),
+        ("videos/c.mp4", 0, 2, "glue", "val"),
+    ]
+
+
+def test_places_audio_captions(tmp_path):
+    def listing(images, name):
+        return {
+            "image_base_path": images,
+            "audio_base_path": "/nowhere",
+            "data": [{"wav": f"wavs/{name}.wav", "image": f"b/{name}.jpg"}],
+        }
+
+    manifest = lay_out(
+        tmp_path, {"train.json": listing("/nowhere", "x"), "val.json": listing("mine", "y"), "mine/b/y.jpg": ""}
+    )
+    assert columns(manifest, "video", "audio", "split") == [
+        ("images/b/x.jpg", "wavs/x.wav", "train"),
+        ("mine/b/y.jpg", "wavs/y.wav", "val"),
+    ]
+
+
+def test_cmu_mosei(tmp_path):
+    files = {f"labels/label_file_{split}.csv": "FileName,sentiment_score\n-a_1,-0.33\n" for split in ("train", "valid")}
+    files |= {"labels_emotion/label_file_train.csv": ",FileName,sentiment_score,surprise,fear\n0,-a_1,9,1,0\n"}
+    manifest = lay_out(tmp_path, files | {"train/audio_wav/-a_1.wav": "", "valid/audio/-a_1.wav": ""})
+    assert columns(manifest, "video", "audio", "sentiment_score", "surprise", "fear", "split") == [
+        ("train/video/-a_1.mp4", "train/audio_wav/-a_1.wav", "-0.33", "1", "0", "train"),
+        ("valid/video/-a_1.mp4", "valid/audio/-a_1.wav", "-0.33", None, None, "val"),
+    ]
+
+
+def test_vqa_as_the_authors_lay_it_out(tmp_path):
+    train = {
+        "img_id": "COCO_val2014_000000000009",
+        "question_id": 9001,
+        "label": {"yes": 1, "no": 0.3},
+        "sent": "Is it?",
+    }
+    manifest = lay_out(
+        tmp_path, {"train.jsonl": train, "test.jsonl": {"img_id": "x", "question_id": 7}, "audios/7.mp3": ""}
+    )
+    assert columns(manifest, "video", "audio", "question", "split") == [
+        ("val2014/COCO_val2014_000000000009.jpg", "audios/9001.mp3", "Is it?", "train"),
+        ("test2015/x.jpg", "audios/7.mp3", None, "test"),
+    ]
+    assert soft_scores(manifest.cells(0)) == {"yes": 1, "no": 0.3}
+
+
+@pytest.mark.parametrize("version", ["", "v2_"])
+def test_vqa_as_published(tmp_path, version):
+    questions = {"questions": [{"image_id": 42, "question_id": 420, "question": "How many?"}]}
+    answers = {"annotations": [{"question_id": 420, "answers": [{"answer": "two"}] * 8 + [{"answer": "3"}] * 2}]}
+    files = {f"{version}OpenEnded_mscoco_{part}_questions.json": questions for part in ("train2014", "test-dev2015")}
+    manifest = lay_out(tmp_path, files | {f"{version}mscoco_train2014_annotations.json": answers})
+    assert columns(manifest, "video", "question_id", "split") == [
+        ("train2014/COCO_train2014_000000000042.jpg", 420, "train"),
+        ("test2015/COCO_test2015_000000000042.jpg", 420, "test"),
+    ]
+    assert soft_scores(manifest.cells(0)) == pytest.approx({"2": 1, "3": 0.6})
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["train/air drumming/a.mp4", "val/yoga/deep/b.mp4"], [("air drumming", "train"), ("yoga", "val")]),
+        (["test/a.mp4", "yoga/b.mp4", "z.mp4"], [("test", None), ("yoga", None), (None, None)]),
+        (["cat/a.jpg", "dog/b.PNG"], [("cat", None), ("dog", None)]),
+    ],
+)
+def test_a_folder_for_each_class(tmp_path, files, expected):
+    assert columns(lay_out(tmp_path, dict.fromkeys(files, "")), "label", "split") == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"annotation/MSR_VTT.json": {"annotations": []}}, "looks like MSR-VTT, .*train_list_miech.txt"),
+        ({"youcookii_annotations_trainval.json": "{"}, "looks like YouCook2, .*trainval.json: Expecting"),
+        ({"youcookii_annotations_trainval.json": {"database": {"a": {}}}}, "an entry has no 'subset'"),
+        ({"labels/label_file_train.csv": "name,score\na,1\n"}, "has no column named filename"),
+    ],
+)
+def test_a_broken_layout_is_named(tmp_path, files, message):
+    with pytest.raises(DataError, match=message):
+        lay_out(tmp_path, files)

@@ -1,0 +1,102 @@
+"""Weights in and out, against the real transformers classes and the yardstick."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench.yardstick.plain_tvlt import PlainTvlt
+from tests.dropin.support import from_transformers, stirred
+from tests.models.support import SMALL, random_clips, released_shapes
+from tests.train.support import cli
+from tvlt_fast import Tvlt, TvltConfig, WeightsError, export
+from tvlt_fast.models import formats, names
+
+
+def float_clips():
+    video, mel, lengths = random_clips([32, 32])
+    return video / 127.5 - 1, mel, lengths
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("authors", {"heads": 2, "decoder_heads": 2, "ranking_head": True}),
+        ("authors", {"audio_patch": "2x128", "labels": ["a", "b"]}),
+        ("authors", {"language": "text", "vocabulary": 50, "max_text_tokens": 9}),
+        ("hugging-face", {"heads": 2, "decoder_heads": 2, "audio_patch": "2x128"}),
+        ("hugging-face", {"labels": ["a", "b"], "classifier_pooler": False}),
+    ],
+)
+def test_an_export_round_trips_and_is_never_overwritten(kind, config, tmp_path):
+    model = stirred(Tvlt.untrained(**SMALL | config))
+    export(model, tmp_path / "out", kind)
+    again = Tvlt.from_pretrained(tmp_path / "out")
+    assert (again.config, list(again.labels)) == (model.config, model.labels)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
+    with pytest.raises(WeightsError, match="exists already"):
+        export(model, tmp_path / "out", kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [
+        ("hugging-face", {"outputs": 2}, "no place for classifier.pooler.weight; train with --no-classifier-pooler"),
+        ("authors", {"separate_encoders": True}, "no place for language_encoder"),
+        ("authors", {"joint_decoding": True}, "no joint decoding"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(kind, config, message, tmp_path):
+    with pytest.raises(WeightsError, match=message):
+        export(Tvlt(TvltConfig(**SMALL | config)), tmp_path / "out", kind)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_authors_format_has_the_released_keys_and_runs_in_their_architecture(tmp_path):
+    with torch.device("meta"):
+        theirs, _ = formats.to_theirs(Tvlt().state_dict(), names.AUTHORS)
+    assert {name: tuple(each.shape) for name, each in theirs.items()} == released_shapes("pretrained")
+    (model := stirred(Tvlt(TvltConfig(**SMALL)))).save_pretrained(tmp_path / "ours")
+    cli("export", tmp_path / "ours", "--format", "authors", "--out", tmp_path / "a.ckpt")
+    plain, (video, mel, lengths) = PlainTvlt(**SMALL), float_clips()
+    plain.load_released(torch.load(tmp_path / "a.ckpt"))
+    torch.testing.assert_close(plain.match(video, mel[:, None]), model.match(video, mel, lengths), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["TvltForPreTraining", "TvltForAudioVisualClassification", "TvltModel"])
+def test_hugging_faces_models_come_in_and_go_out_with_the_same_outputs(name, tmp_path):
+    theirs = from_transformers(name, intermediate_size=256, decoder_intermediate_size=128).eval()
+    theirs.save_pretrained(tmp_path / "in")
+    ours, (video, mel, lengths) = Tvlt.from_pretrained(tmp_path / "in"), float_clips()
+    assert ours.load_report.unused == []
+    export(ours, tmp_path / "out", "hugging-face")
+    again, report = type(theirs).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert (report["missing_keys"], report["mismatched_keys"]) == ([], [])
+    for model in (theirs, again):
+        if name == "TvltForPreTraining":
+            got = model(video, mel[:, None], pixel_values_mixed=video, labels=torch.ones(2)).matching_logits[:, 0]
+        else:
+            got = model(video, mel[:, None])[0]
+        method = {"TvltModel": ours.embed, "TvltForPreTraining": ours.match}.get(name, ours.classify)
+        torch.testing.assert_close(
+            got[:, 0] if got.ndim == 3 else got, method(video, mel, lengths), atol=1e-4, rtol=1e-4
+        )
+
+
+def test_a_hugging_face_folder_loads_without_transformers(tmp_path):
+    export(Tvlt(TvltConfig(**SMALL)), tmp_path / "out", "hugging-face")
+    program = "import sys, tvlt_fast; sys.modules['transformers'] = None; tvlt_fast.Tvlt.from_pretrained(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", program, tmp_path / "out"], check=True)
+
+
+def test_the_original_mae_file_gives_timms_encoder(tmp_path):
+    timm = pytest.importorskip("timm", reason="timm is not installed")
+    vit = stirred(timm.create_model("vit_tiny_patch16_224", embed_dim=64, depth=2, num_heads=1, num_classes=0))
+    torch.save({"model": vit.state_dict()}, tmp_path / "mae_pretrain_vit_base.pth")
+    ours, image = Tvlt.from_pretrained(tmp_path / "mae_pretrain_vit_base.pth"), torch.rand(1, 3, 224, 224)
+    assert ours.load_report.unused == []
+    for table in (ours.video_embedding.positions.time, ours.video_embedding.positions.modality):
+        torch.nn.init.zeros_(table)
+    got = ours.embed(image[None], torch.zeros(1, 1, 128), [0])
+    torch.testing.assert_close(got, vit(image), atol=1e-4, rtol=1e-4)
