@@ -21,3 +21,27 @@ def on_gpu(*values, **options):
 def passes(direction):
     """Matrix products: the backward has two for each of the forward's."""
     return 1 if direction == "forward" else 3
+
+
+def by_torchaudio(device):
+    """For whole clips only: it has no lengths to mask by, which is in its favour."""
+    transforms = pytest.importorskip(
+        "torchaudio.transforms", reason="torchaudio is not installed", exc_type=ImportError
+    )
+    settings = {"hop_length": 512, "n_mels": 128, "pad_mode": "constant", "norm": "slaney", "mel_scale": "slaney"}
+    energy, decibels = (
+        transforms.MelSpectrogram(44_100, 2048, **settings).to(device),
+        transforms.AmplitudeToDB(top_db=80),
+    )
+
+    def run(waveforms):
+        centred = waveforms - waveforms.mean(1, keepdim=True)
+        return ((decibels(energy(centred[:, None]))[:, 0].mT - 20) / 40).clamp(-2, 0) + 1
+
+    return run
+
+
+def by_librosa(waveforms):
+    librosa, samples = pytest.importorskip("librosa", reason="librosa is not installed"), waveforms[0].numpy()
+    decibels = librosa.power_to_db(librosa.feature.melspectrogram(y=samples - samples.mean(), sr=44_100))
+    return ((torch.from_numpy(decibels.T[None]) - 20) / 40).clamp(-2, 0) + 1

@@ -22,7 +22,7 @@ from tvlt_fast.data.source import open_source
 from tvlt_fast.data.workers import Workers
 
 from . import media
-from .support import DEVICE, needs_gpu
+from .support import DEVICE, by_librosa, needs_gpu
 from .workload import Workload
 
 SETTINGS = ClipSettings()
@@ -70,7 +70,7 @@ def our_batches(source, size=CLIPS, workers=0, decoder="pyav"):
 def authors_batches(path, seconds):
     """decord, a second video for the negative, and librosa. It is lent our window of sound, as theirs is slower."""
     decord = pytest.importorskip("decord", reason="decord is not installed")
-    librosa, random = pytest.importorskip("librosa"), np.random.default_rng(0)
+    random = np.random.default_rng(0)
 
     def frames(start):
         reader = decord.VideoReader(str(path), num_threads=1)
@@ -81,9 +81,8 @@ def authors_batches(path, seconds):
 
     def sample():
         start, other = random.uniform(0, seconds - SETTINGS.window_seconds, 2)
-        waveform = load_waveform(path, start, start + SETTINGS.window_seconds).numpy()
-        mel = librosa.power_to_db(librosa.feature.melspectrogram(y=waveform - waveform.mean(), sr=44_100))
-        return frames(start), frames(other), torch.from_numpy(mel)
+        waveform = load_waveform(path, start, start + SETTINGS.window_seconds)
+        return frames(start), frames(other), by_librosa(waveform[None])
 
     return (torch.utils.data.default_collate([sample() for _ in range(CLIPS)]) for _ in itertools.count())
 

@@ -5,25 +5,7 @@ from tvlt_kernels import log_mel
 from tvlt_kernels.backend.op import Draw
 from tvlt_kernels.ops.log_mel import OP
 
-from .support import DEVICE, OURS, on_gpu
-
-
-def by_torchaudio(device):
-    """For whole clips only: it has no lengths to mask by, which is in its favour."""
-    transforms = pytest.importorskip(
-        "torchaudio.transforms", reason="torchaudio is not installed", exc_type=ImportError
-    )
-    settings = {"hop_length": 512, "n_mels": 128, "pad_mode": "constant", "norm": "slaney", "mel_scale": "slaney"}
-    energy, decibels = (
-        transforms.MelSpectrogram(44_100, 2048, **settings).to(device),
-        transforms.AmplitudeToDB(top_db=80),
-    )
-
-    def run(waveforms):
-        centred = waveforms - waveforms.mean(1, keepdim=True)
-        return ((decibels(energy(centred[:, None]))[:, 0].mT - 20) / 40).clamp(-2, 0) + 1
-
-    return run
+from .support import DEVICE, OURS, by_torchaudio, on_gpu
 
 
 @pytest.mark.parametrize("contender", [*OURS, "torchaudio", "compiled torchaudio"])

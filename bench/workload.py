@@ -41,9 +41,11 @@ class Workload:
         return (16 * torch.linspace(min(11, longest // 2), longest, self.batch).round().long()).tolist()
 
     def stepper(self, device: torch.device, **fields: object) -> Stepper:
-        fields |= {"reconstruction_weight": 0, "decoder_depth": 0} if self.encoder_only else {}
-        recipe = Recipe.load(
-            "pretrain", init="", audio_patch=self.audio_patch, **{"precision": "bf16"} | self.sizes | fields
+        fields = {"init": "", "audio_patch": self.audio_patch, "precision": "bf16"} | self.sizes | fields
+        recipe = (
+            Recipe.load("sentiment", **fields | {"decoder_depth": 0})
+            if self.encoder_only
+            else Recipe.load("pretrain", **fields)
         )
         return Stepper(recipe.build_task(), recipe.training, Ranks(device))
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.kernels.support import DEVICE, assert_kernel_is_accurate, every_dot_dtype, seeds, token_counts
-from tvlt_kernels import attention, cumulative_lengths, subset_attention
+from tests.kernels.support import DEVICE, assert_kernel_is_accurate, every_dot_dtype, needs_gpu, seeds, token_counts
+from tvlt_kernels import attention, cumulative_lengths, subset_attention, use_backend
 from tvlt_kernels.backend.op import Draw
 from tvlt_kernels.backend.tiles import default_tiles
 from tvlt_kernels.ops.attention import OP
@@ -49,6 +49,19 @@ def test_kernel_on_extreme_logits(dtype, logits, one_pass):
     tiles = default_tiles("attention", (64,), 86)
     tiles["key_gradient"] |= {"ONE_PASS": one_pass}
     assert_kernel_is_accurate(OP, (64,), self_attention_arguments(qkv.requires_grad_(), [130, 70]), tiles=tiles)
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["kernel", "library"])
+def test_keys_that_no_query_sees_get_no_gradient(backend):
+    draw = Draw(DEVICE, torch.bfloat16)
+    queries, kv = draw.leaf(70, 2, 64), draw.leaf(200, 2, 2, 64)
+    torch.full_like(kv, torch.nan)  # freed at once, so that an unwritten gradient would show
+    with use_backend(backend):
+        subset_attention(
+            queries, cumulative_lengths([70, 0], DEVICE), 70, kv, cumulative_lengths([50, 150], DEVICE), 150
+        ).sum().backward()
+    assert not kv.grad[50:].any()
 
 
 @pytest.mark.parametrize("dim", [32, 24])

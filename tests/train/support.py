@@ -7,7 +7,16 @@ from click.testing import CliRunner
 from tvlt_fast.cli import main
 
 # Smaller still than the tiny recipe, for tests that start many runs.
-QUICK = {"width": 32, "depth": 1, "heads": 1, "num_frames": 1, "window_samples": 16_000, "batch": 6, "device": "cpu"}
+QUICK = {
+    "width": 32,
+    "depth": 1,
+    "heads": 1,
+    "num_frames": 1,
+    "window_samples": 16_000,
+    "batch": 6,
+    "audio_patch": "16x16",
+    "device": "cpu",
+}
 
 
 def flags(**fields):

@@ -18,7 +18,8 @@ from tvlt_fast import Tvlt
 from tvlt_fast.models.weights import checkpoints_of
 from tvlt_fast.train.evaluate import Scores
 
-RUN = {"steps": 30, "save_every": 4}
+# With a smaller epsilon, AdamW blows the rounding of a near-zero gradient up into a whole step.
+RUN = {"steps": 30, "save_every": 4, "adam_epsilon": 1e-5}
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +123,7 @@ def test_a_full_disk_gets_a_message_and_costs_no_checkpoint(clips, undisturbed, 
 
 
 def test_the_last_few_and_the_best_are_kept(clips, tmp_path, monkeypatch):
-    scores = (Scores({"loss": loss}, 8, [], {}) for loss in (float("nan"), 5.0, 2.0, 3.0, 4.0, 3.0))
+    scores = (Scores({"loss": loss}, 8, [], [], {}) for loss in (float("nan"), 5.0, 2.0, 3.0, 4.0, 3.0))
     monkeypatch.setattr("tvlt_fast.train.loop.score", lambda *_: next(scores))
     cli(*train_arguments(clips, tmp_path, steps=6, save_every=1, keep=2))
     assert [folder.name for folder in checkpoints_of(tmp_path)] == [f"step-{step:07}" for step in (3, 5, 6)]
@@ -178,9 +179,6 @@ def assert_close_to_undisturbed(run, undisturbed):
     for got, expected in zip(losses(run), losses(undisturbed), strict=True):
         assert got == pytest.approx(expected, rel=1e-4)
     models = [Tvlt.from_pretrained(each).state_dict() for each in (run, undisturbed)]
-    for tensors in models:  # keys' biases cancel in the softmax, so AdamW moves them on rounding noise alone
-        for name in [name for name in tensors if name.endswith("qkv.bias")]:
-            tensors[name] = tensors[name].view(3, -1)[::2]
     torch.testing.assert_close(*models, atol=1e-4, rtol=0)
 
 

@@ -111,15 +111,15 @@ def test_a_streak_of_non_finite_steps_stops_the_run(clips, tmp_path):
         ("train nonesuch --data demo --out run", "neither a recipe"),
         ("train pretrain-tiny --data absent --out run", "absent does not exist"),
         ("train pretrain-tiny --data demo --out run --steps 0", "steps must be at least 1"),
-        ("train pretrain-tiny --data demo --out file/run", "cannot write to file/run"),
+        ("train pretrain-tiny --data file.mp4 --out file.mp4/run", "cannot write to file.mp4/run"),
         ("eval absent --data demo", "absent does not exist"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "file").touch()
+    (tmp_path / "file.mp4").touch()
     assert message in cli(*arguments.split(), status=1).stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+    assert [path.name for path in tmp_path.iterdir()] == ["file.mp4"]
 
 
 def test_doctor_gives_each_ops_back_end_and_the_reason():

@@ -1,8 +1,8 @@
 """`--data demo`: small video files, made on the spot, whose sound depends on their picture.
 
-Each shows a disc on a tinted ground. Its colour sets the pitch of a tone, and its size its loudness and pulse. The
-ground takes four patterns in turn, which the captions name. Two things can only be heard: a whistle, whose pitch gives
-the emotion and the sentiment, and a hum, which asks for the disc's size where silence asks for its colour.
+In each, a disc crosses from left to right. Its colour sets a tone's pitch, and its size the tone's loudness and pulse.
+The ground takes four patterns in turn, which the captions name. Two things can only be heard: a whistle, whose pitch
+gives the emotion and the sentiment, and a hum, which asks for the disc's size where its absence asks for the colour.
 """
 
 import csv
@@ -65,8 +65,7 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
         writer.add_video("libx264", (SIZE, SIZE), FRAME_RATE, preset="veryfast")
         writer.add_audio("aac", aac_coder="fast")
         lines, columns = np.mgrid[:SIZE, :SIZE]
-        # With only two places for the disc, no frame gives away which clip it is from.
-        places = random.choice([0.4 * SIZE, 0.6 * SIZE], 4 * quarter)
+        places = np.linspace(0.2 * SIZE, 0.8 * SIZE, 4 * quarter)
         for place, pattern in zip(places, patterns.repeat(quarter), strict=True):
             inside = np.hypot(lines - SIZE / 2, columns - place) < RADII[size]
             down, across = (
@@ -84,7 +83,7 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
         noise = 0.002 * random.standard_normal(len(time))
         writer.write_sound(LOUDNESS[size] * tone * pulse + 0.3 * whistle + 0.3 * asks_size * hum + noise)
     stamps = [f"00:{at * quarter / FRAME_RATE:06.3f}" for at in range(5)]
-    cues = (f"{stamps[at]} --> {stamps[at + 1]}\n{size} {colour} {pattern}\n" for at, pattern in enumerate(patterns))
+    cues = (f"{stamps[at]} --> {stamps[at + 1]}\n{pattern} {size} {colour}\n" for at, pattern in enumerate(patterns))
     path.with_suffix(".vtt").write_text("\n".join(["WEBVTT\n", *cues]))
     return {
         "video": path.name,

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
+from tvlt_kernels.backend.choice import label
 from tvlt_kernels.device_code.launch import divide_up
 from tvlt_kernels.tensors import check_tensor
 
@@ -91,7 +92,10 @@ class Predictor:
 
     def _replay(self, slot: _Slot) -> Tensor:
         if slot.graph is None:
-            self._compute(slot)  # the trials and compilation, which cannot be captured
+            output = self._compute(slot)  # the trials and compilation, which cannot be captured
+            attention = label("attention", (self._model.config.width // self._model.config.heads,), torch.bfloat16)
+            if ops.backend_choices()[f"{attention} on {self.device}"].route == "reference":
+                return output  # that route reads the lengths back, which a graph cannot
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, torch.cuda.Stream()):
                 slot.output = self._compute(slot)

@@ -57,11 +57,10 @@ class Pretrain(Retrieval):
     def counts(self, batch: Batch) -> dict[str, int]:
         audio = count_audio_patches(torch.tensor(batch.mel_lengths), self.model.config.audio_patch_size).tolist()
         hidden_a_frame = FRAME_PATCHES - masks.count_shown(FRAME_PATCHES, self.settings.video_mask_ratio)
-        return super().counts(batch) | {
-            "audio_loss": sum(count - masks.count_shown(count, self.settings.audio_mask_ratio) for count in audio),
-            "video_loss": hidden_a_frame * sum(batch.frame_counts[: len(batch.clips)]),
-            "word_loss": int(self._hidden_words(batch)[2].sum()) if self.model.reads_text else 0,
-        }
+        counts = super().counts(batch) | {"video_loss": hidden_a_frame * sum(batch.frame_counts[: len(batch.clips)])}
+        if self.model.reads_text:
+            return counts | {"word_loss": int(self._hidden_words(batch)[2].sum())}
+        return counts | {"audio_loss": sum(n - masks.count_shown(n, self.settings.audio_mask_ratio) for n in audio)}
 
     def passes(self, batch: Batch) -> list[Pass]:
         language, video = self.model.inputs_of(batch)

@@ -83,7 +83,7 @@ _TINY_MODELS: dict[str, Fields] = {
     | {
         "grid": 2,
         "text_width": 32,
-        "text_depth": 1,
+        "text_depth": 2,
         "text_heads": 1,
         "fine_width": 32,
         "word_width": 32,
@@ -97,6 +97,7 @@ _TINY_TASKS: dict[str, Fields] = {
     **{task: {"learning_rate": 5e-3} for task in ("vqa", "emotion", "sentiment")},
     "merlot": {"group_size": 4, "shuffle_probability": 1.0},
     "reserve": {"group_size": 4},
+    "vatt": {"learning_rate": 1e-3},
     "cloze": {"learning_rate": 3e-4},
 }
 

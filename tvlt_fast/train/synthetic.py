@@ -15,7 +15,9 @@ from ..models.patches import FRAME_SIZE
 def synthetic_batch(mel_lengths: Sequence[int], frames: int, device: torch.device, seed: int = 0) -> Batch:
     count, draw = len(mel_lengths), Draw(device, torch.float32, seed)
     clips = [
-        ClipInfo(row, seed * count + row, max(length * ops.HOP - 1, 0), partner=(row + 1) % max(count, 2))
+        ClipInfo(
+            row, seed * count + row, max(length * ops.HOP - 1, 0), (row + 1) % max(count, 2), cells=labelled_rows(1)[0]
+        )
         for row, length in enumerate(mel_lengths)
     ]
     video = draw.pixels(max(count, 2), frames, 3, FRAME_SIZE, FRAME_SIZE)  # a lone clip borrows a partner

@@ -1,0 +1,56 @@
+"""A baseline for any of our models: its transformers on padded batches and PyTorch references, under torch.compile."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tvlt_fast.models.merlot import AttentionReceived
+from tvlt_fast.models.padded import Padding
+from tvlt_fast.models.reserve_layers import PositionScaling
+from tvlt_fast.models.transformer import Attend, Block, Stream, Transformer
+
+
+def run_block(block: Block, stream: Stream, shape: torch.Size, mask: Tensor | None, factors: Tensor | None) -> tuple:
+    seen = []
+
+    def attend(qkv: Tensor, *_packing: object) -> Tensor:
+        seen.append(padded := (qkv if factors is None else qkv * factors.to(qkv.dtype)).unflatten(0, shape))
+        return F.scaled_dot_product_attention(*padded.permute(2, 0, 3, 1, 4), mask).transpose(1, 2).flatten(0, 1)
+
+    return block(stream, (None, 0), None, attend), seen[0].detach()
+
+
+class PaddedTransformer(Transformer):
+    run_block = staticmethod(run_block)
+
+    def forward(
+        self, tokens: Tensor, lengths: Tensor, wanted: Tensor | None = None, attend: Attend | None = None
+    ) -> Tensor:
+        if not len(tokens) or not isinstance(attend, PositionScaling | AttentionReceived | None):
+            return super().forward(tokens, lengths, wanted, attend)  # VATT's text attention pads for itself
+        padding = Padding(lengths, tokens.device)
+        mask = None if lengths.min() == lengths.max() else padding.present[:, None, None]  # so that flash can run
+        factors = padding.pad(attend.factors).flatten(0, 1) if isinstance(attend, PositionScaling) else None
+        stream = Stream(padding.pad(tokens).flatten(0, 1))
+        for block in self.blocks:
+            stream, qkv = self.run_block(block, stream, padding.present.shape, mask, factors)
+            if isinstance(attend, AttentionReceived):
+                attend.record(qkv)
+        states = padding.pack(stream.normed(self.norm)[1].unflatten(0, padding.present.shape))
+        return (
+            states
+            if wanted is None
+            else states.index_select(0, wanted.nonzero()[:, 0].to(states.device, non_blocking=True))
+        )
+
+
+def pad_and_compile(model: nn.Module, compiled: bool = True) -> None:
+    """Run the model under `use_backend("reference")` afterwards."""
+    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = 256  # each stack and shape has a graph of its own
+    function = torch.compile(run_block, dynamic=False) if compiled else run_block
+    for module in model.modules():
+        if isinstance(module, Transformer):
+            module.__class__, module.run_block = PaddedTransformer, function
+    if compiled and hasattr(model, "frame_encoder") and hasattr(model.frame_encoder, "resnet"):
+        model.frame_encoder.resnet.compile(dynamic=False)

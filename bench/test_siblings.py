@@ -1,0 +1,43 @@
+"""A pretraining step of VATT, MERLOT and RESERVE, beside the same model padded and compiled."""
+
+import gc
+import itertools
+
+import pytest
+
+from tvlt_fast.ranks import Ranks
+from tvlt_fast.train.recipes import Recipe
+from tvlt_fast.train.step import Stepper
+from tvlt_fast.train.synthetic import full_batch
+from tvlt_kernels import use_backend
+
+from .padded import pad_and_compile
+from .support import DEVICE, on_gpu
+
+BATCHES = {"vatt": 32, "merlot": 8, "reserve": 4}
+
+
+@pytest.mark.parametrize("contender", ["tvlt-fast", "padded, compiled"])
+@pytest.mark.parametrize("name", [*(f"{name}-tiny" for name in BATCHES), *map(on_gpu, BATCHES)])
+def test_step(timed, name, contender):
+    gc.collect()
+    recipe, count, numbers = (
+        Recipe.load(name, tokenizer="hashed"),
+        BATCHES[name.removesuffix("-tiny")],
+        itertools.count(),
+    )
+    stepper, batch = (
+        Stepper(recipe.build_task(), recipe.training, Ranks(DEVICE)),
+        full_batch(recipe.clips, count, DEVICE),
+    )
+    if contender != "tvlt-fast":
+        pad_and_compile(stepper.task.model)
+    with use_backend("auto" if contender == "tvlt-fast" else "reference"):
+        timed(
+            lambda: stepper.step(next(numbers), [batch]),
+            f"pretraining: {name}",
+            contender,
+            items=(count, "clips"),
+            rounds=8,
+        )
+    assert not stepper.bad_steps.any()
