@@ -75,7 +75,6 @@ def hugging_face_model(workload: Workload, kind: str = "TvltForPreTraining") -> 
     config = transformers.TvltConfig(
         num_frames=workload.frames,
         audio_mask_ratio=0.75,
-        audio_mask_type="patch-level",
         hidden_size=sizes["width"],
         intermediate_size=4 * sizes["width"],
         num_hidden_layers=sizes["depth"],
@@ -85,6 +84,7 @@ def hugging_face_model(workload: Workload, kind: str = "TvltForPreTraining") -> 
         decoder_num_hidden_layers=sizes["decoder_depth"],
         decoder_num_attention_heads=sizes["decoder_heads"],
     )
+    config.audio_mask_type = "patch-level"  # the model wants this spelling, which the constructor refuses
     return getattr(transformers, kind)(config)
 
 

@@ -28,8 +28,16 @@ def speedups(rows: list[dict]) -> dict[str, float]:
     return {row["contender"]: min(peers) / row["seconds"] for row in ours} if peers else {}
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1e3 * seconds:.3g} ms"
+
+
 def describe(row: dict) -> str:
-    parts = [f"{row['rate']:,.{0 if row['rate'] >= 100 else 1}f} {row['unit']}"] if "rate" in row else []
+    parts = (
+        [f"{row['rate']:,.{0 if row['rate'] >= 100 else 1 if row['rate'] >= 10 else 2}f} {row['unit']}"]
+        if "rate" in row
+        else []
+    )
     parts += [f"{row['share_of_ceiling']:.0%} of the ceiling"] if "share_of_ceiling" in row else []
     parts += [f"{row['peak_gib']:.1f} GiB"] if "peak_gib" in row else []
     return ", ".join([*parts, *row.get("notes", [])])
@@ -48,7 +56,7 @@ def section(name: str, result: dict) -> list[str]:
         ratios = speedups(rows)
         for place, row in enumerate(rows):
             ratio = f"{ratios[row['contender']]:.2f}x" if row["contender"] in ratios else ""
-            cells = "" if place else group, row["contender"], f"{1e3 * row['seconds']:,.4g} ms", describe(row), ratio
+            cells = "" if place else group, row["contender"], duration(row["seconds"]), describe(row), ratio
             lines.append(f"| {' | '.join(cells)} |")
     return lines
 

@@ -26,7 +26,7 @@ from .support import DEVICE, by_librosa, needs_gpu
 from .workload import Workload
 
 SETTINGS = ClipSettings()
-CLIPS = 8  # in each timed round
+CLIPS = 4  # in each timed round
 
 
 @pytest.fixture(scope="session")
@@ -98,7 +98,14 @@ def test_clips_a_core(timed, video, shards, height, seconds, contender):
         batches = authors_batches(video(height, seconds), seconds)
     use_cores(1)
     group = f"loader, one core: {height}p, {seconds} s long"
-    timed(lambda: next(batches), group, contender, items=(CLIPS, "clips"), rounds=3 if height == 1080 else 5, warm_up=1)
+    timed(
+        lambda: next(batches),
+        group,
+        contender,
+        items=(CLIPS, "clips"),
+        rounds=3 if height == 1080 else 30 if seconds == 15 else 6,
+        warm_up=1,
+    )
 
 
 @pytest.mark.parametrize("start", [2, 3582])

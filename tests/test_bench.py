@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import report, step
-from bench.baselines import authors_architecture
+from bench.baselines import Peer, authors_architecture
 from bench.padded import pad_and_compile
 from bench.workload import Workload
 from tests.models.support import SMALL, random_yardstick
@@ -27,6 +27,12 @@ def test_the_steps_last_line_is_json(capsys, more):
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert {"samples_per_s", "peak_gib", "batch", "mel_frames"} <= result.keys()
     assert (result["batch"], result["mel_frames"], list(result["peers"])) == (2, 48, ["yardstick bf16 eager flash"])
+
+
+def test_hugging_faces_model_takes_a_step():
+    if not hasattr(pytest.importorskip("transformers", reason="transformers is not installed"), "TvltModel"):
+        pytest.skip("transformers 5 has no TVLT")
+    assert Peer("hugging-face", compiled=False).step(Workload(2, 1, 32, ragged=True, tiny=True), CPU)().isfinite()
 
 
 def test_the_authors_architecture_computes_what_the_yardstick_does():

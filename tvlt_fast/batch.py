@@ -75,6 +75,7 @@ class Batch:
     frame_counts: list[int]  # for each row of `video`
     waveforms: Tensor  # float32 [clips, samples], padded
     skipped: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unreadable files, and why
+    num_frames: int = 1  # that were asked for; a batch of images has only one
 
     def pin_memory(self) -> Self:
         return dataclasses.replace(self, video=self.video.pin_memory(), waveforms=self.waveforms.pin_memory())
@@ -83,9 +84,9 @@ class Batch:
         video, waveforms = (each.to(device, non_blocking=True) for each in (self.video, self.waveforms))
         return dataclasses.replace(self, video=video, waveforms=waveforms)
 
-    def own_video(self, at_least: int = 1) -> Tensor:
+    def own_video(self) -> Tensor:
         """Without the borrowed partners, and with an image's one frame shown throughout."""
-        video, frames = self.video[: len(self.clips)], max(self.video.shape[1], at_least)
+        video, frames = self.video[: len(self.clips)], max(self.video.shape[1], self.num_frames)
         if all(count == frames for count in self.frame_counts):
             return video
         return torch.stack(

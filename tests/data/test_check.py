@@ -48,5 +48,10 @@ def test_the_table_gives_reasons_and_obeys_no_file_name(manifest):
     assert "\x1b" not in output
 
 
+def test_a_caption_file_is_checked_too(manifest, tmp_path):
+    (tmp_path / "m.csv").write_text(f"video,captions\n{manifest.parent}/good.mp4,absent.vtt\n")
+    assert "absent.vtt" in cli("check", tmp_path / "m.csv", "--quick", status=1).stdout
+
+
 def test_good_data_passes(clips):
     assert json.loads(cli("check", clips, "--json", "--quick").stdout)["problems"] == []

@@ -21,7 +21,7 @@ def command(source: str, quick: bool, workers: int, as_json: bool) -> None:
     totals = dict.fromkeys(("rows", "usable", "unusable", "cut_short", "without_sound", "images"), 0)
     seconds = 0.0
     with progress_bar() as bar:
-        for found in bar.track(survey(manifest, workers, not quick), len(manifest), description=""):
+        for found in bar.track(survey(manifest, workers, not quick, captions=True), len(manifest), description=""):
             kinds = {"unusable": found.error and found.error.reason, "cut_short": found.shortfall}
             kinds["without_sound"] = None if found.error or found.has_sound else "it has no sound"
             file = found.error.path if found.error else manifest.segment(found.row).video

@@ -152,8 +152,10 @@ class Reader:
                 segment.picture.name, f"it has no captions, and its row no {' or '.join(self.needs.text_columns)}"
             )
         else:
-            spoken = str(clip.cells.get("text") or "") if isinstance(clip.cells.get("text"), str | None) else str(text)
-            words = words_within([Cue(segment.start, segment.end, spoken)], start, end)
+            whole, window = (
+                ((0.0, 1.0),) * 2 if start == end else ((segment.start, segment.end), (start, end))
+            )  # an image
+            words = words_within([Cue(*whole, str(text or ""))], *window)
         return dataclasses.replace(
             clip, text=" ".join(word for _, word in words) if text is None else str(text).strip(), words=words
         )
@@ -177,7 +179,7 @@ class Reader:
                 video.numpy()[place, : len(clip.frames)] = clip.frames
             if place < len(own) and clip.waveform is not None:
                 waveforms.numpy()[place, : len(clip.waveform)] = clip.waveform
-        return Batch(infos, video, frame_counts, waveforms, skipped)
+        return Batch(infos, video, frame_counts, waveforms, skipped, self.settings.num_frames)
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

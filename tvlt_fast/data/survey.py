@@ -25,20 +25,22 @@ class Finding:
     error: MediaError | None = None
 
 
-def survey(manifest: Manifest, workers: int, decode: bool) -> Iterator[Finding]:
+def survey(manifest: Manifest, workers: int, decode: bool, captions: bool = False) -> Iterator[Finding]:
     """A finding for each row, as it is ready. With `decode`, all the sound and two frames a second are decoded;
-    without, the first frame only.
+    without, the first frame only. With `captions`, those must be readable too.
     """
     pool = Workers(min(workers, len(manifest)))
     group = 1 if decode else min(1 + len(manifest) // (8 * max(workers, 1)), 32)
 
     def examine(first: int) -> list[Finding]:
-        return [_examine(manifest, row, pool, decode) for row in range(first, min(first + group, len(manifest)))]
+        return [
+            _examine(manifest, row, pool, decode, captions) for row in range(first, min(first + group, len(manifest)))
+        ]
 
     return itertools.chain.from_iterable(pool.map(examine, range(0, len(manifest), group), in_order=False))
 
 
-def _examine(manifest: Manifest, row: int, pool: Workers, decode: bool) -> Finding:
+def _examine(manifest: Manifest, row: int, pool: Workers, decode: bool, captions: bool) -> Finding:
     wanted = manifest.segment(row)
     try:
         with pool.reading(row, wanted.video), OpenSegment(wanted) as segment:
@@ -49,6 +51,8 @@ def _examine(manifest: Manifest, row: int, pool: Workers, decode: bool) -> Findi
                     segment.frames(segment.frame_times(start, end, 1 + int(2 * (end - start))), THUMBNAIL)
                 segment.waveform(start, end)
                 still_alive()
+            if captions:
+                manifest.cues(row)
             shortfall = None if wanted.stored else _shortfall(segment, wanted.end)
             return Finding(row, segment.start, segment.end, segment.sound is not None, segment.is_still, shortfall)
     except MediaError as error:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import tvlt_kernels as ops
 
-from .masks import Keys
+from .masks import Keys, even_bounds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ def run_block(block: nn.Module, layout: Layout, x: Tensor, keys: Keys | None) ->
     weight, bias = _qkv(block, layout)
     heads = head_count(block, layout) or 1
     if keys is None:
-        bounds = torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=x.device)
+        bounds = even_bounds(batch, length, x.device)
         mixed = ops.attention(F.linear(normed, weight, bias).unflatten(1, (3, heads, -1)), bounds, length)
     else:
         sizes = [len(weight) // 3, 2 * len(weight) // 3]

@@ -3,6 +3,7 @@
 Each row becomes two sequences: its kept keys with all its queries, then its masked keys with none.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,18 @@ class Keys(NamedTuple):
 
 
 _last_read = WeakTensorKeyDictionary()  # every block of a model is given the same mask
+
+
+def even_bounds(batch: int, length: int, device: torch.device) -> Tensor:
+    """The `cu_seqlens` of a batch without a mask. Attention checks each such tensor only once, so they are kept."""
+    return (_even_bounds if torch.compiler.is_compiling() else _kept_bounds)(batch, length, device)
+
+
+def _even_bounds(batch: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=device)
+
+
+_kept_bounds = functools.cache(torch.inference_mode(False)(_even_bounds))  # a later call may be for training
 
 
 def kind_of(mask: object, x: Tensor) -> str | None:

@@ -4,9 +4,10 @@ Frames are chosen by frames.py, as for PyAV. A worker then copies just the packe
 small Matroska file, so DALI never parses a user's container and is only ever asked for frames by their number.
 """
 
+import contextlib
 import dataclasses
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import av
@@ -102,12 +103,13 @@ class DaliDecoder:
     def _decode(self, runs: Sequence[tuple[Packed, bytes, list[int]]]) -> list[np.ndarray]:
         pipeline, self._pipeline = self._pipeline or self._build(), None  # one that has failed cannot run again
         distinct = [np.unique(np.array(numbers, np.int32), return_inverse=True) for *_, numbers in runs]
-        (frames,) = pipeline.run(
-            encoded=[np.frombuffer(data, np.uint8) for _, data, _ in runs],
-            numbers=[numbers for numbers, _ in distinct],
-            size=[np.array(clip.size, np.float32) for clip, *_ in runs],
-            colour=[_TO_BT709 if clip.is_bt709 else np.eye(3, dtype=np.float32) for clip, *_ in runs],
-        )
+        with _refusals():
+            (frames,) = pipeline.run(
+                encoded=[np.frombuffer(data, np.uint8) for _, data, _ in runs],
+                numbers=[numbers for numbers, _ in distinct],
+                size=[np.array(clip.size, np.float32) for clip, *_ in runs],
+                colour=[_TO_BT709 if clip.is_bt709 else np.eye(3, dtype=np.float32) for clip, *_ in runs],
+            )
         self._pipeline, frames = pipeline, frames.as_cpu()
         return [np.array(frames[at])[repeats] for at, (_, repeats) in enumerate(distinct)]
 
@@ -125,8 +127,17 @@ class DaliDecoder:
             frames = fn.crop(frames, crop=(self._side, self._side))
             frames = fn.coord_transform(frames, M=colour, dtype=types.UINT8)
             pipeline.set_outputs(fn.transpose(frames, perm=(0, 3, 1, 2)))
-        pipeline.build()
+        with _refusals():
+            pipeline.build()
         return pipeline
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, IndexError, KeyError, TypeError, MemoryError) as error:  # DALI's C++ errors come as these too
+        raise RuntimeError(str(error)) from error
 
 
 def _rgb_to_yuv(red: float, blue: float) -> np.ndarray:

@@ -64,7 +64,6 @@ class Script:
 class Reserve(Model):
     name, config_class, reserved_ids = "reserve", ReserveConfig, FIRST_WORD
     config: ReserveConfig
-    segments = 1  # of a clip, as the task has set it; an image is shown in each
 
     def __init__(self, config: ReserveConfig | None = None) -> None:
         super().__init__()
@@ -159,8 +158,8 @@ class Reserve(Model):
 
     def read(self, batch: Batch, prompts: Sequence[Prompt], subtitles: bool = False, sound: bool = False) -> Tensor:
         """The state of each prompt's MASK. The prompt is segment 0, and the clip's segments count from 1."""
-        segments, scripts = self.segments, []
-        video = batch.own_video(segments)
+        video, scripts = batch.own_video(), []
+        segments = video.shape[1]
         for prompt in prompts:
             clip, first = batch.clips[prompt.clip], prompt.clip * segments
             script = Script(frames=[(first + at, 1 + at) for at in range(segments)])
@@ -186,4 +185,3 @@ class Reserve(Model):
             raise SettingError(
                 f"RESERVE takes frames whose sides are multiples of 32, and sound at {MEL.sample_rate} Hz"
             )
-        self.segments = clips.num_frames

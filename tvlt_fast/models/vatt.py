@@ -148,7 +148,7 @@ class Vatt(Model):
 
     def tubelets(self, batch: Batch) -> Patches:
         """Four frames are read as one of twelve channels. An image makes one layer of tubelets."""
-        source = batch.own_video(TUBELET).unflatten(1, (-1, TUBELET)).flatten(2, 3)
+        source = batch.own_video().unflatten(1, (-1, TUBELET)).flatten(2, 3)
         counts = (torch.tensor(batch.frame_counts[: len(source)]) + TUBELET - 1) // TUBELET * self.config.grid**2
         return Patches(source, (PATCH, PATCH), None, leading_slots(counts, source.shape[1] * self.config.grid**2))
 

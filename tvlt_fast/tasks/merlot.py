@@ -85,7 +85,7 @@ class MerlotPretrain(Task):
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         model, text = self.model, self._transcript(batch)
         groups, device = self._groups(text), batch.video.device
-        cls_states, grid = model.frame_encoder(batch.own_video(self.clips.num_frames).flatten(0, 1))
+        cls_states, grid = model.frame_encoder(batch.own_video().flatten(0, 1))
         segment_states, attention = model.read_alone(text)
         spoken = ops.to_device(self._spoken_segments(text), device)
         said, shown = (each.index_select(0, spoken) for each in (segment_states, cls_states[:, 1]))
@@ -152,7 +152,7 @@ class MerlotPretrain(Task):
 
     def _orders(self, batch: Batch) -> Iterator[list[int]]:
         groups, size = self._groups(self._transcript(batch)), self.settings.group_size
-        cls_states, grid = self.model.frame_encoder(batch.own_video(self.clips.num_frames).flatten(0, 1))
+        cls_states, grid = self.model.frame_encoder(batch.own_video().flatten(0, 1))
         ids, draws = ops.to_device(groups.ids[groups.present], batch.video.device), []
         for draw in range(2):
             indices = SHUFFLED + np.concatenate(

@@ -66,7 +66,7 @@ class ReservePretrain(Task):
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         model, lesson, segments = self.model, self._lesson(batch), self.clips.num_frames
-        frames, frame_tokens = model.encode_frames(batch.own_video(segments))
+        frames, frame_tokens = model.encode_frames(batch.own_video())
         sounds, audio_tokens = model.encode_audio(batch, segments)
         guesses = model.head(model.encode_jointly(lesson.scripts, frame_tokens, audio_tokens))
         (kinds, about), answers = _masks(lesson), (frames, sounds, model.encode_spans(lesson.spans))

@@ -41,9 +41,14 @@ def predict(
 ) -> Results:
     """What `tvlt-fast predict` does. `audio`, `text` and `choices` go with every file, as a question does."""
     recipe, task = trained(run, **overrides)
-    if text is not None and not task.needs.text_columns and not choices:
+    if text is not None and task.needs.sound and not (task.needs.text_columns or choices):
         raise TvltError("this model listens and does not read: give --audio, not --text")
-    cells = {"audio": audio and os.path.abspath(audio), "text": text, "question": text, "choices": list(choices)}
+    cells = {
+        "audio": audio and os.path.abspath(audio),
+        "text": None if choices else text,
+        "question": text,
+        "choices": list(choices),
+    }
     manifests = open_inputs(files, {name: value for name, value in cells.items() if value})
     return _collect(task, recipe, manifests, task.predict)
 

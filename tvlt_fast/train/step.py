@@ -60,6 +60,7 @@ class Stepper:
             for wanted, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         self.optimiser = torch.optim.AdamW(groups, betas=(0.9, settings.beta2), eps=settings.adam_epsilon, fused=True)
+        self._statistics: list[tuple[Tensor, Tensor]] = []
         self.bad_steps = torch.zeros(2, device=ranks.device)  # in all, and in the present streak
 
     def step(self, number: int, batches: Sequence[Batch]) -> Tensor:

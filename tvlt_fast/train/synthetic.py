@@ -46,4 +46,5 @@ def full_batch(settings: ClipSettings, count: int, device: torch.device, cells: 
             dataclasses.replace(clip, words=words, text=" ".join(word for _, word in words), captions=captions)
         )
     video = draw.pixels(max(count, 2), settings.num_frames, 3, settings.frame_height, settings.frame_width)
-    return Batch(clips, video, [settings.num_frames] * len(video), draw.normal(count, samples, scale=0.1))
+    waveforms = draw.normal(count, samples, scale=0.1)
+    return Batch(clips, video, [settings.num_frames] * len(video), waveforms, num_frames=settings.num_frames)
