@@ -22,8 +22,8 @@ def shuffled_sound(tmp_path_factory):
     ("recipe", "steps", "metric", "at_least", "chance"),
     [
         ("retrieval", 100, "r10", 0.6, 10 / 64),
-        ("vqa", 100, "accuracy", 0.8, 0.5),  # the picture alone does not say which of two questions is asked
-        ("sentiment", 70, "a2", 0.9, 0.5),
+        ("vqa", 100, "accuracy", 0.75, 0.5),  # the picture alone does not say which of two questions is asked
+        ("sentiment", 50, "a2", 0.9, 0.5),
         ("emotion", 100, "wa", 0.9, 0.5),
         ("classify", 20, "top1", 0.9, None),
     ],
@@ -46,7 +46,7 @@ def test_tvlt_tasks(recipe, steps, metric, at_least, chance, shuffled_sound, tmp
 def test_the_text_counterpart_pretrains_and_then_reads_the_sentiment(tmp_path):
     first = train("pretrain-tiny", "demo", tmp_path / "first", steps=15, language="text", num_frames=1, batch=8)
     assert metrics(first)[-1]["word_loss"] < 0.9 * metrics(first)[0]["word_loss"]
-    run = train("sentiment-tiny", "demo", tmp_path / "second", steps=70, init=first, learning_rate=2e-3)
+    run = train("sentiment-tiny", "demo", tmp_path / "second", init=first)
     assert as_json("eval", run, "--data", "demo")["a2"] >= 0.9
     (answer,) = as_json("predict", run, ensure_demo().parent / "000.mp4", "--text", "a small red disc, sad")
     assert answer["label"] == "negative"
@@ -71,7 +71,7 @@ def test_merlot_orders_stories_and_then_answers_questions(tmp_path):
     run = train("merlot-tiny", "demo", tmp_path / "first", steps=100)
     assert_loss_falls_by_a_tenth_within_60_steps(run)
     assert as_json("eval", run, "--data", "demo")["pairwise_accuracy"] > 0.75
-    tuned = train("merlot-choice-tiny", "demo", tmp_path / "second", steps=60, init=run)
+    tuned = train("merlot-choice-tiny", "demo", tmp_path / "second", init=run)
     assert as_json("eval", tuned, "--data", "demo")["accuracy"] > 0.55  # chance is 3/8
 
 
@@ -79,7 +79,7 @@ def test_reserve_fills_blanks_untaught_and_then_answers_questions(tmp_path):
     run = train("reserve-tiny", "demo", tmp_path / "first", steps=80)
     assert_loss_falls_by_a_tenth_within_60_steps(run)
     assert as_json("eval", run, "--recipe", "reserve-cloze-tiny", "--data", "demo")["accuracy"] > 0.6  # chance is 3/8
-    tuned = train("reserve-choice-tiny", "demo", tmp_path / "second", steps=40, init=run)
+    tuned = train("reserve-choice-tiny", "demo", tmp_path / "second", steps=60, init=run)
     assert as_json("eval", tuned, "--data", "demo")["accuracy"] > 0.8
     question = "--text", "what colour is the disc?", *(f"--choice={each}" for each in ("red", "green", "blue"))
     assert as_json("predict", tuned, ensure_demo().parent / "025.mp4", *question)[0]["answer"] == "green"

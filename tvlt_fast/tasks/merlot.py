@@ -11,8 +11,7 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, ClipInfo, ClipSettings, Needs
-from ..errors import SettingError
+from ..batch import Batch, ClipInfo, Needs
 from ..models.merlot import FIRST_WORD, MASK, SHUFFLED, START, Merlot
 from ..models.patches import Part, interleave, number_cells
 from ..models.text import Text
@@ -21,7 +20,8 @@ from . import ordering
 from .contrast import paired_contrast
 from .guided_masks import choose_masked, count_masked
 from .masks import corrupt
-from .task import Pass, Rows, Task, mean_of_each
+from .segmented import SegmentedPretrain
+from .task import Pass, Rows, mean_of_each
 
 TEMPERATURE = 0.05
 EASY_PAIR = 0.01  # the weight of a pair whose two frames still carry their true indices
@@ -34,15 +34,10 @@ class MerlotSettings(Settings):
     shuffle_probability: float = setting(0.4, "the share of the groups that have some frames out of order", high=1)
 
 
-class MerlotPretrain(Task):
-    settings_class, models, contrasts_clips = MerlotSettings, ("merlot",), True
+class MerlotPretrain(SegmentedPretrain):
+    settings_class, models = MerlotSettings, ("merlot",)
     model: Merlot
     settings: MerlotSettings
-
-    def fit(self, clips: ClipSettings) -> None:
-        super().fit(clips)
-        if clips.num_frames % self.settings.group_size:
-            raise SettingError(f"num_frames must be a multiple of group_size, {self.settings.group_size}")
 
     @property
     def needs(self) -> Needs:

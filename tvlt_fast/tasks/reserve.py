@@ -10,13 +10,14 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, ClipSettings, Needs
+from ..batch import Batch, Needs
 from ..errors import SettingError
 from ..models.reserve import FRAME_QUERY, MASK, MASK_AUDIO, READ, THIRDS, Reserve
 from ..settings import Settings, setting
 from .contrast import paired_contrast
 from .reserve_scripts import Lesson, Planner
-from .task import Pass, Task
+from .segmented import SegmentedPretrain
+from .task import Pass
 
 TERMS = {"frame_loss": FRAME_QUERY, "audio_loss": MASK_AUDIO, "text_loss": MASK}  # in the order of the learned scales
 MAX_SCALE = 100
@@ -28,15 +29,10 @@ class ReserveSettings(Settings):
     web_text: str = setting("", "a UTF-8 text file, from which each clip gets one more sequence with masked spans")
 
 
-class ReservePretrain(Task):
-    settings_class, models, contrasts_clips = ReserveSettings, ("reserve",), True
+class ReservePretrain(SegmentedPretrain):
+    settings_class, models = ReserveSettings, ("reserve",)
     model: Reserve
     settings: ReserveSettings
-
-    def fit(self, clips: ClipSettings) -> None:
-        super().fit(clips)
-        if clips.num_frames % self.settings.group_size:
-            raise SettingError(f"num_frames must be a multiple of group_size, {self.settings.group_size}")
 
     @property
     def needs(self) -> Needs:

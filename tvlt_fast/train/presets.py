@@ -94,10 +94,10 @@ _TINY_MODELS: dict[str, Fields] = {
 }
 _TINY_TASKS: dict[str, Fields] = {
     "pretrain": {"num_frames": 2, "decoder_width": 32, "decoder_depth": 1, "decoder_heads": 1},
-    **{task: {"learning_rate": 5e-3} for task in ("vqa", "emotion", "sentiment")},
+    **{task: {"learning_rate": 5e-3} for task in ("vqa", "emotion")},
+    **{task: {"learning_rate": 1e-3} for task in ("sentiment", "vatt", "choice")},
     "merlot": {"group_size": 4, "shuffle_probability": 1.0},
     "reserve": {"group_size": 4},
-    "vatt": {"learning_rate": 1e-3},
     "cloze": {"learning_rate": 3e-4},
 }
 
