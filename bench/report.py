@@ -75,7 +75,7 @@ def draw(results: dict[str, dict], path: Path) -> bool:
     axes.bar_label(axes.barh(list(bars), list(bars.values())), fmt=" %.1fx")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlabel="speed relative to the fastest peer", xscale="log", ylim=(len(bars) - 0.4, -0.6))
-    axes.set_xlim(min(0.5, 0.8 * min(bars.values())), 1.6 * max(1, *bars.values()))
+    axes.set_xlim(min(0.5, 0.8 * min(bars.values())), 2.5 * max(1, *bars.values()))
     figure.savefig(path, dpi=80)
     return True
 

@@ -14,9 +14,10 @@ from tvlt_fast.errors import RunError
 from tvlt_fast.models.patches import Patches
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.tasks import masks
+from tvlt_fast.train.presets import RECIPES
 from tvlt_fast.train.recipes import Recipe, TrainSettings
 from tvlt_fast.train.step import Stepper
-from tvlt_fast.train.synthetic import synthetic_batch
+from tvlt_fast.train.synthetic import full_batch, labelled_rows, synthetic_batch
 from tvlt_kernels import use_backend
 
 CPU = torch.device("cpu")
@@ -139,15 +140,24 @@ def test_the_loss_in_fp8_tracks_the_loss_in_bf16():
     assert curves[1][-1] < 0.9 * curves[1][0]
 
 
-def test_a_step_reads_nothing_back_from_the_device(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        *((name, {}) for name in RECIPES if name.endswith("tiny")),
+        ("pretrain-tiny", {"language": "text", "separate_encoders": True}),
+    ],
+    ids=str,
+)
+def test_a_step_reads_nothing_back_from_the_device(monkeypatch, name, fields):
     """On the meta device, any read of a value raises. A GPU can also report waits that a read does not cause."""
     device = DEVICE if HAS_GPU else torch.device("meta")
-    batch = synthetic_batch([40, 20], 1, DEVICE).to(device)
+    recipe = Recipe.load(name, **fields)
+    batch = full_batch(recipe.clips, 2, DEVICE, labelled_rows()[0]).to(device)
     if not HAS_GPU:
         monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: mock.MagicMock())
         monkeypatch.setattr("tvlt_fast.train.step.autocast", lambda *_: torch.autocast("cpu", enabled=False))
         monkeypatch.setattr(torch, "autocast", lambda *_, autocast=torch.autocast, **__: autocast("cpu", enabled=False))
-    trained = stepper(device)
+    trained = Stepper(recipe.build_task(labelled_rows(3)), recipe.training, Ranks(device))
     with use_backend("kernel"):
         trained.step(0, [batch])
         if HAS_GPU:

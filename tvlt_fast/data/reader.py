@@ -1,7 +1,6 @@
 """What a loader worker does: decode one job's clips and put them together as a batch."""
 
 import dataclasses
-import heapq
 from typing import Self
 
 import av
@@ -12,16 +11,15 @@ from torch import Tensor
 from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..errors import DataError, MediaError
 from ..media import dali
-from ..media.captions import Cue, words_within
 from ..media.picture import Canvas
 from ..media.segment import OpenSegment
 from ..media.speech import speech_spans
 from .manifest import Manifest
 from .sampling import Job, partner_position, position_random
+from .text import own_text, with_text
 from .workers import Workers
 
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
-NEARBY_CAPTIONS = 8
 
 
 def canvas_of(settings: ClipSettings) -> Canvas:
@@ -121,44 +119,19 @@ class Reader:
                 unfit = str(error)
             frames = packed or segment.frames(times, canvas_of(settings))
             waveform = segment.waveform(start, end, settings.sample_rate) if self.needs.sound else None
-            if waveform is None and self.needs.sound_required:
-                raise MediaError(wanted.video, "it has no sound, and its row names no audio file")
-            origin = (
-                self.manifest.source(row),
-                0.0 if segment.is_still else round(self.manifest.source_time(row, start), 3),
-            )
-            info = ClipInfo(
-                row, seed, 0 if waveform is None else len(waveform), cells=self.manifest.cells(row), origin=origin
-            )
-            if self.needs.text_columns:
-                info = self._with_text(info, segment, start, end)
-        if waveform is not None and speech_draw < settings.speech_probability:
-            info = dataclasses.replace(info, speech=tuple(speech_spans(waveform, settings.sample_rate)))
+            cues = self.manifest.cues(row) if self.needs.text_columns else None
+        if waveform is None and self.needs.sound_required:
+            raise MediaError(wanted.video, "it has no sound, and its row names no audio file")
+        origin = self.manifest.source(row), 0.0 if segment.is_still else round(self.manifest.source_time(row, start), 3)
+        info = ClipInfo(row, seed, 0, cells=self.manifest.cells(row), origin=origin)
+        if columns := self.needs.text_columns:
+            if (text := own_text(info, columns, self.training)) is None and cues is None and self.needs.text_required:
+                raise MediaError(wanted.video, f"it has no captions, and its row no {' or '.join(columns)}")
+            info = with_text(info, text, cues, (segment.start, segment.end), (start, end))
+        if waveform is not None:
+            speech = speech_spans(waveform, settings.sample_rate) if speech_draw < settings.speech_probability else []
+            info = dataclasses.replace(info, samples=len(waveform), speech=tuple(speech))
         return _Decoded(info, frames, waveform, unfit)
-
-    def _with_text(self, clip: ClipInfo, segment: OpenSegment, start: float, end: float) -> ClipInfo:
-        """Without captions, the row's text is taken as spoken evenly through its segment."""
-        text = next(
-            (clip.cells[name] for name in self.needs.text_columns if clip.cells.get(name) not in (None, [])), None
-        )
-        if isinstance(text, list):  # several descriptions of one clip
-            text = text[clip.random("text").integers(len(text)) if self.training else 0]
-        if (cues := self.manifest.cues(clip.row)) is not None:
-            words = words_within(cues, start, end)
-            nearest = heapq.nsmallest(NEARBY_CAPTIONS, cues, lambda cue: abs(cue.start + cue.end - start - end))
-            clip = dataclasses.replace(clip, captions=tuple(cue.text for cue in nearest))
-        elif text is None and self.needs.text_required:
-            raise MediaError(
-                segment.picture.name, f"it has no captions, and its row no {' or '.join(self.needs.text_columns)}"
-            )
-        else:
-            whole, window = (
-                ((0.0, 1.0),) * 2 if start == end else ((segment.start, segment.end), (start, end))
-            )  # an image
-            words = words_within([Cue(*whole, str(text or ""))], *window)
-        return dataclasses.replace(
-            clip, text=" ".join(word for _, word in words) if text is None else str(text).strip(), words=words
-        )
 
     def _collate(self, job: Job, decoded: dict[int, _Decoded], skipped: list[tuple[str, str]]) -> Batch:
         places = {position: place for place, position in enumerate(decoded)}  # the job's own clips come first

@@ -110,11 +110,11 @@ class Tvlt(Model):
     def language_tokens(self, language: Language) -> Part:
         """All that does not depend on which video it is paired with."""
         part = self.text_embedding(language) if isinstance(language, Text) else self.audio_embedding(language)
-        return Part(self.language_encoder(*part), part.counts) if self.config.separate_encoders else part
+        return _encoded(part, self.language_encoder) if self.config.separate_encoders else part
 
     def video_tokens(self, video: Patches) -> Part:
         part = self.video_embedding(video)
-        return Part(self.encoder(*part), part.counts) if self.config.separate_encoders else part
+        return _encoded(part, self.encoder) if self.config.separate_encoders else part
 
     def fuse(self, language: Part, video: Part, read: Tensor | None = None) -> Tensor:
         """The states of [CLS], or else of the language tokens that `read` flags."""
@@ -188,3 +188,8 @@ class Tvlt(Model):
     def _check_mel_frames(self, frames: int) -> None:
         if frames > (limit := self.config.max_audio_steps * self.config.audio_patch_size[0]):
             raise SettingError(f"a clip has {frames} Mel frames, and this model has positions for {limit}")
+
+
+def _encoded(part: Part, encoder: Transformer) -> Part:
+    """Back in the tokens' own dtype, as it starts the residual stream of the next stack."""
+    return Part(encoder(*part).to(part.tokens.dtype), part.counts)

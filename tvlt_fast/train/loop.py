@@ -55,7 +55,6 @@ def train(
         if settings.batch < ranks.count:
             raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.count} ranks without a clip")
         manifest = open_source(data)
-
         check_serves(manifest, recipe.clips)
 
         def claim() -> tuple[Path | None, bool]:
@@ -142,10 +141,8 @@ class _Loop:
             if self.ranks.any(bool(stop)):  # before any rank enters a pass that needs the others
                 return self._stop(stop)
             counts, is_whole = self.stepper.begin(ahead), True
-            # Dropout then repeats itself in a resumed run.
-            torch.manual_seed(
-                np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank]).generate_state(1)[0]
-            )
+            seeds = np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank])
+            torch.manual_seed(seeds.generate_state(1)[0])  # so that dropout repeats itself in a resumed run
             for _ in range(per_step):
                 batch = ahead.popleft()
                 self.newly_unreadable |= {path: why for path, why in batch.skipped if path not in self.unreadable}
