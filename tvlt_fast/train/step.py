@@ -36,6 +36,9 @@ class Stepper:
     def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
         self.task, self.settings, self.ranks = task, settings, ranks
         task.ranks = ranks
+        if ranks.device.type == "cuda":
+            # The host only plans, on small tensors. Waking a pool of threads for each can outlast the GPU's whole step.
+            torch.set_num_threads(1)
         model: nn.Module = task.model.to(ranks.device).train()
         use_precision(model, settings.precision, ranks.device)
         self.stacks = [module for module in model.modules() if isinstance(module, Transformer)]
