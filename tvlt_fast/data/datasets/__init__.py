@@ -1,4 +1,4 @@
-"""Published datasets, read from their own layouts into the one manifest form. docs/tasks.md shows each layout."""
+"""Published datasets, read from their own layouts into the one manifest form. docs/datasets.md shows each layout."""
 
 from pathlib import Path
 
