@@ -29,7 +29,6 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--mel-frames", type=int, default=1024)
     parser.add_argument("--audio-patch", choices=["16x16", "2x128"], default="16x16")
     parser.add_argument("--encoder-only", action="store_true", help="one encoder pass, as in fine-tuning")
-    parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16", help="ours; the peers stay in bf16")
     parser.add_argument(
         "--tiny", action="store_true", help="a toy model and eager peers, to check the harness anywhere"
     )
@@ -58,8 +57,8 @@ def main(arguments: list[str] | None = None) -> None:
     if device.type != "cuda" and not args.tiny:
         sys.exit("This benchmark needs a GPU, and torch sees none. --tiny checks the harness on a CPU.")
     workload = Workload(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Workload)})
-    ours = measure(functools.partial(workload.our_step, device, precision=args.precision), workload.batch)
-    print(f"{'tvlt-fast ' + args.precision:40}{ours['samples_per_s']:9.1f} clips/s", flush=True)
+    ours = measure(functools.partial(workload.our_step, device), workload.batch)
+    print(f"{'tvlt-fast':40}{ours['samples_per_s']:9.1f} clips/s", flush=True)
 
     peers: dict[str, dict] = {}
 
@@ -78,7 +77,7 @@ def main(arguments: list[str] | None = None) -> None:
         for compiled, bf16 in [(False, False), (False, True)] + [(True, True)] * (not args.tiny):
             record(Peer(model, compiled, bf16), at_best_batch(Peer(model, compiled, bf16), workload, device))
 
-    summary = ours | {"batch": workload.batch, "mel_frames": sum(workload.mel_lengths), "precision": args.precision}
+    summary = ours | {"batch": workload.batch, "mel_frames": sum(workload.mel_lengths)}
     routes = {name: choice.route for name, choice in backend_choices().items()}
     print(
         json.dumps(

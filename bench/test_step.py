@@ -26,17 +26,15 @@ WORKLOADS = {
 PEERS = {str(peer): peer for peer in (Peer(attention=name) for name in ATTENTION)}
 
 
-@pytest.mark.parametrize("contender", ["tvlt-fast", "tvlt-fast fp8", *PEERS])
+@pytest.mark.parametrize("contender", ["tvlt-fast", *PEERS])
 @pytest.mark.parametrize("name", [name if each.tiny else on_gpu(name) for name, each in WORKLOADS.items()])
 def test_step(timed, benchmark, name, contender):
     workload = WORKLOADS[name]
-    if contender.endswith("fp8") and HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("tvlt-fast fp8: this card has no fp8")
     gc.collect()
     if contender in PEERS:
         step = PEERS[contender].step(workload, DEVICE)
     else:
-        step = workload.our_step(DEVICE, precision="fp8" if contender.endswith("fp8") else "bf16")
+        step = workload.our_step(DEVICE)
     if HAS_GPU:
         step()  # compilation and the trial use memory of their own
         torch.cuda.reset_peak_memory_stats()

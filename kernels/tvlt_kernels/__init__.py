@@ -4,7 +4,6 @@ from .backend.choice import backend_choices, use_backend
 from .mel import BANDS, HOP, SAMPLE_RATE, count_mel_frames
 from .ops.add_layer_norm import add_layer_norm
 from .ops.attention import attention, cumulative_lengths, subset_attention
-from .ops.fp8_linear import fp8_linear
 from .ops.log_mel import log_mel
 from .ops.masked_mse import masked_mse
 from .ops.mlp import mlp
@@ -21,7 +20,6 @@ __all__ = [
     "backend_choices",
     "count_mel_frames",
     "cumulative_lengths",
-    "fp8_linear",
     "host_lengths",
     "log_mel",
     "masked_mse",

@@ -10,7 +10,6 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
-needs_fp8 = pytest.mark.skipif(HAS_GPU and architecture(DEVICE) < 89, reason="this card has no fp8")
 
 BFLOAT16 = pytest.param(
     torch.bfloat16,

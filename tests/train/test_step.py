@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.kernels.support import DEVICE, HAS_GPU, needs_fp8, needs_gpu
+from tests.kernels.support import DEVICE, HAS_GPU, needs_gpu
 from tests.train.support import QUICK
 from tvlt_fast.batch import ClipInfo
 from tvlt_fast.errors import RunError
@@ -127,17 +127,6 @@ def test_bf16_is_close_to_fp32_and_not_the_same():
     half, full = (run(stepper(DEVICE, precision=precision), [batch])["loss"] for precision in ("bf16", "fp32"))
     assert half != full
     assert half == pytest.approx(full, rel=0.02)
-
-
-@needs_fp8
-def test_the_loss_in_fp8_tracks_the_loss_in_bf16():
-    batches, curves = [synthetic_batch([40, 20], 1, DEVICE, seed) for seed in range(2)], []
-    for precision in ("bf16", "fp8"):
-        trained = stepper(DEVICE, precision=precision)
-        curves.append([run(trained, [batches[number % 2]], number)["video_loss"] for number in range(20)])
-    assert curves[0] != curves[1]
-    assert curves[0] == pytest.approx(curves[1], rel=0.02)
-    assert curves[1][-1] < 0.9 * curves[1][0]
 
 
 @pytest.mark.parametrize(

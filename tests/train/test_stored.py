@@ -12,6 +12,7 @@ from tests.train.support import cli, losses
 from tvlt_fast import Tvlt
 from tvlt_fast.models.weights import checkpoints_of
 from tvlt_fast.train import checkpoints
+from tvlt_fast.train.evaluate import trained
 
 RUN = Path(__file__).parents[1] / "stored/run-1"
 
@@ -26,8 +27,12 @@ def test_the_weights_give_the_state_that_they_gave():
     )
 
 
-def test_the_run_carries_on_with_its_optimiser(tmp_path):
+@pytest.mark.parametrize("precision", ["auto", "fp8"])
+def test_the_run_carries_on_with_its_optimiser(tmp_path, precision):
     run, recipe = shutil.copytree(RUN, tmp_path / "run"), json.loads((RUN / "run.json").read_text())["recipe"]
+    record = json.loads((run / "run.json").read_text())
+    record["recipe"]["precision"] = precision
+    (run / "run.json").write_text(json.dumps(record))
     (tmp_path / "videos").mkdir()
     for name in "ab":
         write_video(tmp_path / f"videos/{name}.mp4", 1)
@@ -38,3 +43,9 @@ def test_the_run_carries_on_with_its_optimiser(tmp_path):
     assert "Carrying on from step 1" in said.stderr
     assert [step for step, *_ in losses(run)] == [1, 2]
     assert checkpoints.read_optimiser(checkpoints_of(run)[-1])["cls_token/step"] == 2
+
+
+def test_weights_that_were_trained_in_fp8_open(tmp_path):
+    recipe = json.loads((RUN / "run.json").read_text())["recipe"]
+    Tvlt.from_pretrained(RUN).save_pretrained(tmp_path, recipe=recipe | {"precision": "fp8"})
+    assert trained(tmp_path)[0].training.precision == "auto"

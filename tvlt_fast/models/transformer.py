@@ -79,18 +79,17 @@ class Block(nn.Module):
         self.projection = linear(width, width, style.output_biases)
         self.mlp_norm = nn.LayerNorm(width, style.epsilon)
         self.up, self.down = linear(width, 4 * width, style.input_biases), linear(4 * width, width, style.output_biases)
-        self.fp8 = False  # run the four linear layers in 8-bit floats
 
     def forward(self, stream: Stream, packing: Packing, subset: Subset | None, attend: Attend | None) -> Stream:
         residual, x = stream.normed(self.attention_norm)
         if subset is None or attend is not None:
-            qkv = self._linear(x, self.qkv.weight, self.qkv.bias).unflatten(1, (3, *self.head_shape))
+            qkv = F.linear(x, self.qkv.weight, self.qkv.bias).unflatten(1, (3, *self.head_shape))
             mixed = (attend or ops.attention)(qkv, *packing)
             mixed = mixed if subset is None else mixed.index_select(0, subset.rows)
         else:
             mixed = self._attend_subset(x, packing, subset)
         residual = residual if subset is None else residual.index_select(0, subset.rows)
-        branch = self._linear(mixed.flatten(1), self.projection.weight)
+        branch = F.linear(mixed.flatten(1), self.projection.weight)
         residual, x = self._joined(residual, branch, self.projection.bias).normed(self.mlp_norm)
         return self._joined(residual, self._mlp(x), self.down.bias)
 
@@ -101,22 +100,19 @@ class Block(nn.Module):
             residual, F.dropout(branch if bias is None else branch + bias.to(branch.dtype), self.style.dropout)
         )
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.fp8_linear(x, weight, bias) if self.fp8 else F.linear(x, weight, bias)
-
     def _mlp(self, x: Tensor) -> Tensor:
         up, bias, down = self.up.weight, self.up.bias, self.down.weight
         bias = up.new_zeros(len(up)) if bias is None else bias
         if self.style.quick_gelu:  # with its factor folded into the weights, it is one pass of SiLU
-            return self._linear(F.silu(self._linear(x, QUICK_GELU * up, QUICK_GELU * bias)), down / QUICK_GELU)
-        return self._linear(F.gelu(self._linear(x, up, bias)), down) if self.fp8 else ops.mlp(x, up, bias, down)
+            return F.linear(F.silu(F.linear(x, QUICK_GELU * up, QUICK_GELU * bias)), down / QUICK_GELU)
+        return ops.mlp(x, up, bias, down)
 
     def _attend_subset(self, x: Tensor, packing: Packing, subset: Subset) -> Tensor:
         sizes = [x.shape[1], 2 * x.shape[1]]
         q_weight, kv_weight = self.qkv.weight.split(sizes)
         q_bias, kv_bias = self.qkv.bias.split(sizes) if self.style.input_biases else (None, None)
-        queries = self._linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, self.head_shape)
-        kv = self._linear(x, kv_weight, kv_bias).unflatten(1, (2, *self.head_shape))
+        queries = F.linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, self.head_shape)
+        kv = F.linear(x, kv_weight, kv_bias).unflatten(1, (2, *self.head_shape))
         return ops.subset_attention(queries, *subset.packing, kv, *packing)
 
 

@@ -15,7 +15,7 @@ from ..errors import DataError, WeightsError
 from ..models import weights
 from ..ranks import Ranks, joined
 from ..tasks import Task
-from .recipes import Recipe
+from .recipes import Recipe, migrated
 from .rows import Rows, check_labels
 from .step import autocast
 
@@ -57,7 +57,7 @@ def trained(source: str | os.PathLike, recipe: str | None = None, **overrides: A
     if recipe is not None:
         chosen = Recipe.load(recipe, **overrides)
     elif (fields := weights.read(source).document.get("recipe")) is not None:
-        chosen = Recipe.of(fields | {"device": "auto", "workers": -1} | overrides)
+        chosen = Recipe.of(migrated(fields) | {"device": "auto", "workers": -1} | overrides)
     else:
         raise WeightsError(f"{source} was not written by `tvlt-fast train`; name its task with --recipe")
     task = chosen.load_task(os.fspath(source))

@@ -31,7 +31,7 @@ class TrainSettings(Settings):
     beta2: float = setting(0.98, "AdamW's second beta; the first is 0.9", high=0.999_999)
     adam_epsilon: float = setting(1e-8, "AdamW's epsilon", low=1e-30)
     seed: int = setting(0, "of the weights, the order, the windows, the masks and the negatives", high=2**63 - 1)
-    precision: str = setting("auto", "auto is bf16 on a GPU and fp32 on a CPU", choices=("auto", "bf16", "fp32", "fp8"))
+    precision: str = setting("auto", "auto is bf16 on a GPU and fp32 on a CPU", choices=("auto", "bf16", "fp32"))
     recompute: bool = setting(False, "save memory by running each block again in the backward", resumable=True)
     device: str = setting("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"), resumable=True)
     workers: int = setting(-1, "loader processes a GPU; -1 shares out the cores", low=-1, high=1024, resumable=True)
@@ -113,6 +113,7 @@ class Recipe:
 
     def changes_from(self, stored: dict[str, Any]) -> list[str]:
         """The differences that would make this another run. Fields newer than `stored` have their defaults."""
+        stored = migrated(stored, self.training.precision)
         ours, theirs, known = self.fields(), self.of(stored).fields(), fields_of(self.task_name, self.model_name)
         free = {name for name, field in known.items() if field.metadata["resumable"]}
         changed = [name for name in ours | theirs if name not in free and ours.get(name) != theirs.get(name)]
@@ -138,6 +139,11 @@ class Recipe:
         task = TASKS[self.task_name](model, self.task)
         task.fit(self.clips)
         return task
+
+
+def migrated(stored: dict[str, Any], precision: str = "auto") -> dict[str, Any]:
+    """A stored recipe in today's fields. A run in fp8 kept float32 weights, so it goes on in any `precision`."""
+    return stored | {"precision": precision} if stored.get("precision") == "fp8" else stored
 
 
 def _read_file(name: str) -> dict[str, Any]:

@@ -10,21 +10,11 @@ from torch import Tensor, nn
 import tvlt_kernels as ops
 
 from ..batch import Batch
-from ..errors import OutOfMemory, RunError, SettingError
-from ..models.transformer import Block, Transformer
+from ..errors import OutOfMemory
+from ..models.transformer import Transformer
 from ..ranks import Ranks
 from ..tasks import Task
 from .recipes import TrainSettings
-
-
-def use_precision(model: nn.Module, precision: str, device: torch.device) -> None:
-    if precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise RunError(f"fp8 needs sm_89 or later, which the {torch.cuda.get_device_name(device)} is not; use bf16")
-    for block in model.modules():
-        if isinstance(block, Block):
-            block.fp8 = precision == "fp8"
-            if block.fp8 and block.qkv.in_features % 16:
-                raise SettingError(f"fp8 needs every width to be a multiple of 16, not {block.qkv.in_features}")
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
@@ -40,7 +30,6 @@ class Stepper:
             # The host only plans, on small tensors. Waking a pool of threads for each can outlast the GPU's whole step.
             torch.set_num_threads(1)
         model: nn.Module = task.model.to(ranks.device).train()
-        use_precision(model, settings.precision, ranks.device)
         self.stacks = [module for module in model.modules() if isinstance(module, Transformer)]
         for stack in self.stacks:
             stack.recompute = settings.recompute
