@@ -31,10 +31,7 @@ PEERS = {str(peer): peer for peer in (Peer(attention=name) for name in ATTENTION
 def test_step(timed, benchmark, name, contender):
     workload = WORKLOADS[name]
     gc.collect()
-    if contender in PEERS:
-        step = PEERS[contender].step(workload, DEVICE)
-    else:
-        step = workload.our_step(DEVICE)
+    step = PEERS[contender].step(workload, DEVICE) if contender in PEERS else workload.our_step(DEVICE)
     if HAS_GPU:
         step()  # compilation and the trial use memory of their own
         torch.cuda.reset_peak_memory_stats()
