@@ -1,5 +1,7 @@
 """A transformer's MLP. Its last bias is left to `add_layer_norm`, which adds it for free."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,9 +11,19 @@ from ..backend.op import Draw, Op, Variant, define
 from ..device_code import mlp as kernels
 from ..tensors import FLOATS, check_tensor, compute_dtype
 
+QUICK_GELU = 1.702
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU * x),
+    "relu": F.relu,
+}
 
-def mlp(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor) -> Tensor:
-    """gelu(x @ up_weight.T + up_bias) @ down_weight.T, with the erf GELU; `x` is [tokens, width]."""
+
+def mlp(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, activation: str = "gelu") -> Tensor:
+    """activation(x @ up_weight.T + up_bias) @ down_weight.T, for `x` [tokens, width]. "gelu" is the erf one."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     check_tensor("x", x, ("tokens", "width"))
     width, dtype = x.shape[1], compute_dtype(x)
     check_tensor("up_weight", up_weight, ("hidden", width), FLOATS, x.device)
@@ -21,11 +33,13 @@ def mlp(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor) -> T
     if compute_dtype(up_weight) != dtype or compute_dtype(down_weight) != dtype:
         raise TypeError(f"outside autocast, the weights must have x's dtype, {dtype}")
     arguments = x.to(dtype), up_weight.to(dtype), up_bias, down_weight.to(dtype)
+    if activation != "gelu":
+        return reference(*arguments, activation)
     return run(OP, (width, hidden), x.device, dtype, *arguments)
 
 
-def reference(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor) -> Tensor:
-    return F.linear(F.gelu(F.linear(x, up_weight, up_bias.to(x.dtype))), down_weight)
+def reference(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, activation: str = "gelu") -> Tensor:
+    return F.linear(ACTIVATIONS[activation](F.linear(x, up_weight, up_bias.to(x.dtype))), down_weight)
 
 
 def _kernel(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, tiles: str) -> Tensor:
