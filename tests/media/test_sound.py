@@ -51,6 +51,15 @@ def test_audio_files(tmp_path, name, codec):
         assert abs(lag_and_gain(load_waveform(path, start, start + 1), start)[0]) < 1e-4
 
 
+@pytest.mark.parametrize("sample_rate", [16_000, 48_000])
+def test_a_waveform_comes_at_the_rate_asked_for(tmp_path, sample_rate):
+    path = write_video(tmp_path / "a.wav", codec=None, audio="pcm_f32le")
+    expected = sweep(1 + np.arange(sample_rate) / sample_rate)
+    np.testing.assert_allclose(load_waveform(path, 1, 2, sample_rate=sample_rate), expected, atol=0.03)
+    with pytest.raises(ValueError, match="sample_rate must be from 1,000"):
+        load_waveform(path, sample_rate=16)
+
+
 def test_a_window_is_a_slice_of_the_whole(tmp_path):
     path = write_video(tmp_path / "a.mov", audio="pcm_s16le", sample_rate=48_000)
     torch.testing.assert_close(load_waveform(path, 1, 2), load_waveform(path)[44_100:88_200], atol=5e-3, rtol=0)

@@ -7,9 +7,9 @@ from os import PathLike
 import torch
 from torch import Tensor
 
-from .container import Container
+from .container import SAMPLE_RATES, Container
 from .frames import read_frames
-from .sound import read_waveform
+from .sound import SAMPLE_RATE, read_waveform
 
 MAX_SECONDS = 3600
 MAX_FRAMES = 4096
@@ -38,11 +38,17 @@ def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None
         return Clip(frames, torch.from_numpy(read_waveform(file, start, end)) if file.audio else None, start, end)
 
 
-def load_waveform(path: str | PathLike, start: float = 0.0, end: float | None = None) -> Tensor:
-    """The sound of an audio or video file, as `load_clip` gives it."""
+def load_waveform(
+    path: str | PathLike, start: float = 0.0, end: float | None = None, *, sample_rate: int = SAMPLE_RATE
+) -> Tensor:
+    """The sound of an audio or video file, as `load_clip` gives it, at any `sample_rate`."""
+    if sample_rate not in SAMPLE_RATES:
+        raise ValueError(f"sample_rate must be from {SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} Hz, not {sample_rate}")
     with Container(path) as file:
         require_audio(file)
-        return torch.from_numpy(read_waveform(file, *_short_enough(file, *available(file, start, end))))
+        start, end = available(file, start, end)
+        start, end = _short_enough(file, start, end)
+        return torch.from_numpy(read_waveform(file, start, end, int(sample_rate)))
 
 
 def load_central_waveform(path: str | PathLike, seconds: float) -> Tensor:
