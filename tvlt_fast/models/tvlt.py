@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import tvlt_kernels as ops
 from tvlt_kernels.tensors import Lengths
@@ -59,7 +59,7 @@ class Tvlt(Model):
         `video` is [clips, frames, 3, 224, 224], uint8 or float in [-1, 1]; `mel` and `mel_lengths` come from
         `tvlt_kernels.log_mel`. `frame_counts` allows clips with fewer frames, such as images.
         """
-        return self.matching_head(self.embed(video, mel, mel_lengths, frame_counts))[:, 0]
+        return self.match_head(self.embed(video, mel, mel_lengths, frame_counts))[:, 0]
 
     forward = match
 
@@ -151,6 +151,11 @@ class Tvlt(Model):
         ]
 
     @property
+    def match_head(self) -> nn.Module:
+        """The one head that scores a pair, in training and after it. Retrieval weights may have their own."""
+        return self.matching_head if self.ranking_head is None else self.ranking_head
+
+    @property
     def _joint(self) -> Transformer:
         return self.fusion if self.config.separate_encoders else self.encoder
 
@@ -168,10 +173,13 @@ class Tvlt(Model):
         return name.startswith(("encoder.", "cls_token", "video_embedding.weight"))
 
     def adapted(self, stored: weights.Stored) -> weights.Stored:
-        """Both of two separate encoders start from a joint one."""
-        if not self.config.separate_encoders:
-            return stored
-        copies = {f"language_{name}": each for name, each in stored.tensors.items() if name.startswith("encoder.")}
+        """Both of two separate encoders start from a joint one, and a new ranking head from the matching head."""
+        copies = {}
+        for name, tensor in stored.tensors.items():
+            if self.config.separate_encoders and name.startswith("encoder."):
+                copies[f"language_{name}"] = tensor
+            if self.config.ranking_head and name.startswith("matching_head."):
+                copies[name.replace("matching_head", "ranking_head")] = tensor
         return dataclasses.replace(stored, tensors=copies | stored.tensors)
 
     def check_fits(self, clips: ClipSettings) -> None:

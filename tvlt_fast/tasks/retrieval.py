@@ -75,7 +75,7 @@ class Retrieval(Ranking):
 
     def _logits(self, states: Tensor) -> Tensor:
         with torch.autocast(states.device.type, enabled=False):  # bf16 logits would tie all the time
-            return (self.model.ranking_head or self.model.matching_head)(states.float())[:, 0]
+            return self.model.match_head(states.float())[:, 0]
 
     def _matching_passes(self, language: Language, video: Patches, batch: Batch) -> list[Pass]:
         """In pieces no larger than the batch, so that two pairs a clip need no more memory than one."""
