@@ -51,13 +51,14 @@ def write_video(
     return path
 
 
-def remux(source, target, video_shift=0.0, audio_shift=0.0, keep=lambda packet: True, **options):
+def remux(source, target, video_shift=0.0, audio_shift=0.0, keep=lambda packet: True, all_keys=False, **options):
     with av.open(str(source)) as reader, av.open(str(target), "w", container_options=options) as writer:
-        streams = {each.index: writer.add_stream_from_template(each) for each in reader.streams}
+        streams = {each.index: writer.add_stream_from_template(each, opaque=True) for each in reader.streams}
         for packet in reader.demux():
             if packet.size and keep(packet):
                 shift = round((video_shift if packet.stream.type == "video" else audio_shift) / packet.time_base)
                 packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                packet.is_keyframe |= all_keys
                 packet.stream = streams[packet.stream.index]
                 writer.mux(packet)
     return target

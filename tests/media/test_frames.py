@@ -18,6 +18,10 @@ from tvlt_fast import load_clip
 KINDS = {
     "h264.mp4": {"bf": "3"},
     "open_gop.mp4": {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"},
+    "intra_refresh.mp4": {"x264-params": "intra-refresh=1:scenecut=0"},
+    "intra_refresh.mkv": {"x264-params": "intra-refresh=1:scenecut=0:bframes=0"},
+    "intra_refresh.ts": {"x264-params": "intra-refresh=1:scenecut=0"},
+    "intra_refresh.avi": {"x264-params": "intra-refresh=1:scenecut=0", "audio": None},
     "one_key_frame.mp4": {"g": "1000", "sc_threshold": "0"},
     "fragmented.mp4": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
     "ten_bit.mp4": {"pixels": "yuv420p10le"},
@@ -136,6 +140,7 @@ def test_colour_matrix_and_range_are_honoured(tmp_path, matrix, tag, levels):
 @pytest.mark.parametrize("name", ["still.png", "100%d.jpg", "still.webp", "still.bmp"])
 def test_an_image_is_a_one_frame_video(tmp_path, name):
     PIL.Image.fromarray(picture(77)).save(tmp_path / name, quality=95)
+    PIL.Image.fromarray(picture(0)).save(tmp_path / "1001.jpg")  # what %d would stand for
     clip = load_clip(tmp_path / name)
     assert (numbers_of(clip.frames), clip.waveform) == ([77], None)
     assert_colours(clip.frames)

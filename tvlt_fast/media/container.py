@@ -5,7 +5,8 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +14,25 @@ import av
 from av.stream import Discard, Disposition
 
 from ..errors import MediaError
+from . import clock, headers, images, recent
 
-MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS = 16_384**2, 8_192**2
+MAX_VIDEO_PIXELS = 8_192**2
 MAX_CHANNELS = 64
 SAMPLE_RATES = range(1_000, 768_001)
+MAX_REFRESH_FRAMES = 1024  # how long the picture may take to build up at the start of a file
+BEFORE_START = -1.0
+KEEP_OPEN_SECONDS = 60  # a file without an index that is longer than this stays open for its next window
+
+# FFmpeg's names of formats.
+SPLICED = ("mpegts", "mpeg")  # made to be joined, so each part says how it is decoded
+PROBED = (*SPLICED, "ogg", "flac")  # sought by bisection, which a second clock leads astray
+STAMPED = ("matroska,webm", "flv")  # every packet has a time of its own, and the index is optional
+COUNTED = ("mp3", "aac", "ac3", "eac3")  # a packet's time is known by counting all before it
+
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore transparency
+# PyAV 18 raises on tags that are not UTF-8 unless it is told not to; 19 neither raises nor takes the argument.
+LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+_NUMBERED_SERIES = re.compile(r".*%\d*d.*")  # FFmpeg would read 1%d.jpg as 10.jpg, 11.jpg and so on
 
 
 class Container:
@@ -24,31 +40,54 @@ class Container:
 
     def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None) -> None:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
-        self.name, path = os.fspath(path), Path(path).absolute()
-        if byte_range:
-            self.name += f" at byte {byte_range[0]}"
+        self.name = os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
+        path = Path(path).absolute()
         with self.reporting():
-            size = path.stat().st_size
+            status = path.stat()
             if not path.is_file():
                 raise self.error("it is not a file")
-            offset, self.size = byte_range or (0, size)
-            if size == 0 or offset + self.size > size:
-                raise self.error("the file is empty" if size == 0 else "the file has been cut short")
-            # An explicit protocol keeps a colon in a name literal, and a playlist from reaching the network.
-            url = f"subfile,,start,{offset},end,{offset + self.size},,:file:{path}" if byte_range else f"file:{path}"
-            options = {"protocol_whitelist": "file,subfile" if byte_range else "file", "pattern_type": "none"}
-            try:
-                self.av = av.open(url, container_options=options, metadata_errors="ignore")
-            except (av.InvalidDataError, EOFError) as error:
-                raise self.error("it is not a media file, or its header or index is missing") from error
-        videos = [each for each in self.av.streams.video if not each.disposition & Disposition.attached_pic]
-        self.video, self.audio = _preferred(videos), _preferred(self.av.streams.audio)
+            offset, self.size = byte_range or (0, status.st_size)
+            if status.st_size == 0 or offset + self.size > status.st_size:
+                raise self.error("the file is empty" if status.st_size == 0 else "the file has been cut short")
+            converted = None if byte_range else images.convert(path, self.name)
+            self.av = av.open(converted.video, "r") if converted else self._open(path, byte_range)
+        self.format = self.av.format.name
+        videos = [stream for stream in self.av.streams.video if not stream.disposition & Disposition.attached_pic]
+        self.video = _preferred(videos)
+        self.audio = _preferred(self.av.streams.audio)
+        self.is_still = self.video is not None and (self.format == "image2" or self.format.endswith("_pipe"))
+        if converted:
+            self.is_still = converted.is_still
+            self.size = converted.video.getbuffer().nbytes
+        self.lost_sound: list[tuple[float, float]] = []  # the time and length of each packet that did not decode
+        self._identity = path, byte_range, status.st_ino, status.st_size, status.st_ctime_ns
+        self._demuxer = recent.demuxers.take(self._identity) or self.av  # the decoders are always this file's own
+        self._is_worth_keeping = self._demuxer is not self.av
+
+    def _open(self, path: Path, byte_range: tuple[int, int] | None) -> Any:
+        # An explicit protocol keeps a colon in a name literal, and a playlist from reaching the network.
+        url = f"file:{path}"
+        options = {"protocol_whitelist": "file"}
+        if byte_range:
+            url = f"subfile,,start,{byte_range[0]},end,{sum(byte_range)},,:{url}"
+            options = {"protocol_whitelist": "file,subfile"}
+        elif _NUMBERED_SERIES.fullmatch(url):
+            options["pattern_type"] = "none"
+        try:
+            return av.open(url, container_options=options, **LENIENT)
+        except (av.InvalidDataError, EOFError) as error:
+            raise self.error("it is not a media file, or its header or index is missing") from error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self.av.close()
+        if self._demuxer is not self.av:
+            self.av.close()
+        if self._is_worth_keeping:
+            recent.demuxers.keep(self._identity, self._demuxer)
+        else:
+            self.av.close()
         if isinstance(error, av.FFmpegError | OSError):
             raise self._translated(error) from error
 
@@ -66,28 +105,38 @@ class Container:
             raise self._translated(error) from error
 
     @property
-    def is_still(self) -> bool:
-        name = self.av.format.name
-        return self.video is not None and (name == "image2" or name.endswith("_pipe"))
-
-    @property
     def has_display_times(self) -> bool:
         """AVI stores the order of decoding only; when a frame is shown is known once it is decoded."""
-        return self.av.format.name != "avi"
+        return self.format != "avi"
 
     def decoder(self, stream: Any) -> Any:
-        decoder = stream.codec_context
-        if decoder is None:
+        if stream.codec_context is None:
             raise self.error(f"FFmpeg has no decoder for its {stream.type} stream")
+        decoder = self._video_decoder if stream.type == "video" else stream.codec_context
         if not decoder.is_open:
-            self._check_limits(decoder)
+            self._check_limits(stream.codec_context)
             decoder.thread_count = 1  # loaders run a process a core, and FFmpeg's threads can deadlock after a fork
+            if self.is_still and decoder.name == "mjpeg":
+                decoder.options = {"err_detect": "explode"}  # or half a JPEG would be padded out
         return decoder
+
+    @functools.cached_property
+    def _video_decoder(self) -> Any:
+        decoder = self.video.codec_context
+        if decoder.name in ALPHA_DECODERS and ("alpha_mode", "1") in _tags(self.video):
+            return av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+        return decoder
+
+    @functools.cached_property
+    def crop(self) -> headers.Crop:
+        return headers.container_crop(self.av, self.video)
 
     def _check_limits(self, decoder: Any) -> None:
         if decoder.type == "video":
-            limit = MAX_IMAGE_PIXELS if self.is_still else MAX_VIDEO_PIXELS
-            if not 0 < decoder.width * decoder.height <= limit:
+            limit = images.MAX_PIXELS if self.is_still else MAX_VIDEO_PIXELS
+            if not decoder.width * decoder.height:
+                raise self.error("its picture does not decode")
+            if decoder.width * decoder.height > limit:
                 raise self.error(f"its frames are {decoder.width} x {decoder.height}; the limit is {limit:,} pixels")
         elif decoder.channels > MAX_CHANNELS:
             raise self.error(f"its sound has {decoder.channels} channels; the limit is {MAX_CHANNELS}")
@@ -107,7 +156,8 @@ class Container:
         stream = self._main
         if stream.type == "audio":
             return float((stream.start_time or 0) * stream.time_base)
-        first = next((packet for packet in self._demux(stream) if packet.is_keyframe), None)
+        packets = _demux(self.av, stream)
+        first = next((packet for packet in packets if packet.is_keyframe), None)
         if first is None:
             raise self.error("its video stream has no frames")
         if first.pts is None and first.dts is None:
@@ -116,23 +166,67 @@ class Container:
             return float(first.dts * stream.time_base)
         # An edit list hides frames before start_time; a recording that begins mid-stream cannot show them.
         shown = first.dts if first.pts is None else first.pts
+        if stream.codec_context and stream.codec_context.name == "h264" and not headers.has_h264_idr(first):
+            shown = max(shown, self._first_whole_frame(itertools.chain([first], packets)) or shown)
         return float(max(shown, shown if stream.start_time is None else stream.start_time) * stream.time_base)
+
+    def _first_whole_frame(self, packets: Iterator[Any]) -> int | None:
+        """Its timestamp. The H.264 decoder gives no frame until a gradual refresh is complete."""
+        decoder = self.decoder(self.video)
+        for packet in itertools.islice(packets, MAX_REFRESH_FRAMES):
+            with contextlib.suppress(av.InvalidDataError):
+                for frame in decoder.decode(packet):
+                    return frame.pts
+        return None
 
     def seconds(self, stream: Any, stamp: int) -> float:
         numerator, denominator = self._time_bases[stream.index]
         return stamp * numerator / denominator - self.origin
 
     @functools.cached_property
+    def _streams(self) -> list[Any]:
+        return [stream for stream in (self.video, self.audio) if stream]
+
+    @functools.cached_property
     def _time_bases(self) -> dict[int, tuple[int, int]]:
-        """PyAV makes a new Fraction at each access, which for every packet adds up."""
-        return {each.index: each.time_base.as_integer_ratio() for each in (self.video, self.audio) if each}
+        """PyAV makes a new fraction at each access, which for every packet adds up."""
+        return {stream.index: (stream.time_base.numerator, stream.time_base.denominator) for stream in self._streams}
+
+    @functools.cached_property
+    def _splices(self) -> clock.Splices | None:
+        if self.format not in PROBED:
+            return None
+        notes = recent.notes_on(self._identity)
+        if not notes.is_probed:
+            _ = self.origin  # read before the demuxer moves
+            _read_only(self.av, self._streams)
+            notes.splices = clock.find_splices(self.av, self._streams, self.size)
+            notes.is_probed = True
+        if notes.splices and self.format not in SPLICED:
+            raise self._restart_error()
+        return notes.splices
+
+    def _restart_error(self) -> MediaError:
+        return self.error("its clock starts again part of the way through; join its parts with ffmpeg's concat demuxer")
+
+    @functools.cached_property
+    def _lacks_index(self) -> bool:
+        """Each seek then reads all that lies before its target."""
+        if self._is_worth_keeping or self.format in COUNTED:
+            return True
+        if self.format not in STAMPED:
+            return False
+        with contextlib.suppress(av.FFmpegError):
+            self._seek(0.0)  # Matroska's index is loaded by the first seek
+        entries = self._main.index_entries
+        return not len(entries) or entries[len(entries) - 1].pos < self.size / 2
 
     @functools.cached_property
     def duration(self) -> float:
         """The length of the part that is really there, whatever the header says. 0 for a still image."""
         if self.is_still:
             return 0.0
-        ends = [end for each in (self.video, self.audio) if each and (end := self._cut_off_at(each)) is not None]
+        ends = [end for end in map(self._cut_off_at, self._streams) if end is not None]
         duration = min(ends) if ends else self._stream_end(self._main)
         if duration <= 0:
             raise self.error("it ends before its first frame")
@@ -151,6 +245,8 @@ class Container:
     def _promised_duration(self) -> float:
         """What the header says, if that is over a second more than there is; otherwise `duration`."""
         stream = self._main
+        if self._splices:
+            return self.duration
         if stream.frames and stream.duration:
             ticks = stream.duration if self.has_display_times else stream.frames  # FFmpeg corrects an AVI's duration
             promised = float(ticks * stream.time_base)
@@ -165,64 +261,118 @@ class Container:
 
     def _cut_off_at(self, stream: Any) -> float | None:
         """When the first packet that the index places beyond the end of the file is due, if there is one."""
-        if "mp4" not in self.av.format.name or not stream.frames:
+        if "mp4" not in self.format or not stream.frames:
             return None
         entries = stream.index_entries
         whole = bisect.bisect(range(len(entries)), self.size, key=lambda at: entries[at].pos + entries[at].size)
         return None if whole == len(entries) else self.seconds(stream, entries[whole].timestamp)
 
     def _stream_end(self, stream: Any) -> float:
+        if not self._lacks_index:
+            return self._read_end(stream)
+        ends = recent.notes_on(self._identity).ends
+        if stream.index not in ends:
+            ends[stream.index] = self._read_end(stream)
+        self._is_worth_keeping |= ends[stream.index] > KEEP_OPEN_SECONDS
+        return ends[stream.index]
+
+    def _read_end(self, stream: Any) -> float:
         """From the last packets. Headers err both ways: FFmpeg's own understate variable-rate video."""
-        claimed = (self.av.duration or 0) / av.time_base
+        if self._splices:
+            claimed = self._splices.end - self.origin
+        elif self.format in STAMPED and self._lacks_index:
+            claimed = 0  # it is all read in any case, and this way a second clock is noticed
+        else:
+            claimed = (self.av.duration or 0) / av.time_base
         rate = getattr(stream, "guessed_rate", None)
-        end, usual = 0.0, float(1 / rate) if rate else 0.0
+        usual_length = float(1 / rate) if rate else 0.0
+        tick = float(stream.time_base)
+        end = 0.0
         for packet in self.packets_from(stream, max(claimed - 1, 0)):
-            if (stamp := self.stamp(packet)) is not None and not (packet.is_corrupt or packet.is_discard):
-                end = max(
-                    end, self.seconds(stream, stamp) + (float((packet.duration or 0) * stream.time_base) or usual)
-                )
+            stamp = self.stamp(packet)
+            if stamp is not None and not (packet.is_corrupt or packet.is_discard):
+                end = max(end, self.seconds(stream, stamp) + ((packet.duration or 0) * tick or usual_length))
         return end
 
     def stamp(self, packet: Any) -> int | None:
         return packet.pts if packet.pts is not None and self.has_display_times else packet.dts
 
-    def _demux(self, stream: Any) -> Iterator[Any]:
-        for each in self.av.streams:  # the other streams' data is then not even read
-            each.discard = Discard.default if each.index == stream.index else Discard.all
-        return (packet for packet in self.av.demux(stream) if packet.size)
-
     def packets_from(self, stream: Any, time: float) -> Iterator[Any]:
-        """The stream's packets from a key frame at or before `time`, or from its very start.
+        """The stream's packets from one flagged as a key frame, at or before `time`, or from its very start.
 
         Some containers land after the time asked for, so the landing is checked and the seek repeated earlier.
         """
-        main, origin = self._main, self.origin
-        for back in itertools.chain([0], (4**power for power in itertools.count())):
-            at_start = time - back < -1
-            stamp = round((origin + time - back) / main.time_base)
-            for each in self.av.streams:
-                each.discard = Discard.default
+        for earlier in ever_earlier(time):
+            at_start = earlier < BEFORE_START
             try:
-                self.av.seek(stamp, stream=main)
+                self._seek(earlier)
             except av.FFmpegError:
                 if not at_start:
                     continue
-                self.av.seek(stamp, stream=main, backward=False)  # nothing lies before: take the first after
-            packets = self._demux(stream)
-            if self.av.format.name == "mpeg" and not at_start:
+                self._seek(earlier, backward=False)  # nothing lies before: take the first after
+            packets = _demux(self._demuxer, stream)
+            if self._splices:
+                packets = self._splices.restamped(stream, packets)
+            if self.format == "mpeg" and not at_start:
                 packets = _after_first_blocks(packets)
-            packets = itertools.dropwhile(lambda each: not each.is_keyframe or self.stamp(each) is None, packets)
-            if (first := next(packets, None)) is None:
+            packets = itertools.dropwhile(lambda packet: not packet.is_keyframe or self.stamp(packet) is None, packets)
+            if stream is self._main and not stream.frames:  # a table of all frames has one clock by its nature
+                packets = self._on_one_clock(stream, packets)
+            first = next(packets, None)
+            if first is None:
                 if at_start:
                     return packets
             elif at_start or self.seconds(stream, self.stamp(first) or 0) <= time + 1e-6:
                 return itertools.chain([first], packets)
         raise AssertionError("unreachable")
 
+    def _seek(self, time: float, backward: bool = True) -> None:
+        main = self._main
+        time += self.origin
+        splices = self._splices
+        _read_only(self._demuxer, self._demuxer.streams)
+        if splices:
+            self._demuxer.seek(splices.byte_before(time), unsupported_byte_offset=True)
+        else:
+            self._demuxer.seek(round(time / float(main.time_base)), stream=main, backward=backward)
+
+    def _on_one_clock(self, stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
+        allowed = clock.MAX_STEP_BACK / float(stream.time_base)
+        last = None
+        for packet in packets:
+            if packet.dts is not None and not packet.is_discard:
+                if last is not None and packet.dts < last - allowed and packet.is_keyframe:
+                    raise self._restart_error()
+                last = packet.dts
+            yield packet
+
+
+def ever_earlier(time: float) -> Iterator[float]:
+    """`time`, then 1, 4, 16 and so on seconds before it. Those below BEFORE_START are surely before any packet."""
+    yield time
+    for power in itertools.count():
+        yield time - 4**power
+
+
+def _read_only(demuxer: Any, wanted: Iterable[Any]) -> None:
+    """The other streams' data is then not even read."""
+    indices = {stream.index for stream in wanted}
+    for stream in demuxer.streams:
+        stream.discard = Discard.default if stream.index in indices else Discard.all
+
+
+def _demux(demuxer: Any, stream: Any) -> Iterator[Any]:
+    _read_only(demuxer, [stream])
+    return (packet for packet in demuxer.demux(streams=stream.index) if packet.size)
+
+
+def _tags(stream: Any) -> set[tuple[str, str]]:
+    return {(name.lower(), value) for name, value in stream.metadata.items()}
+
 
 def _preferred(streams: Any) -> Any:
     """The stream that a player would pick: the one flagged as default, else the first."""
-    return min(streams, key=lambda each: not each.disposition & Disposition.default, default=None)
+    return min(streams, key=lambda stream: not stream.disposition & Disposition.default, default=None)
 
 
 def _after_first_blocks(packets: Iterator[Any]) -> Iterator[Any]:

@@ -32,9 +32,9 @@ class VideoWriter:
     def add_video(
         self, codec: str, size: tuple[int, int], rate: fractions.Fraction | int, pixels: str = "yuv420p", **options: str
     ) -> None:
-        self.video = self._file.add_stream(codec, rate, options)
-        self.video.width, self.video.height = size
-        self.video.pix_fmt, self.video.thread_count = pixels, 1
+        width, height = size
+        self.video = self._file.add_stream(codec, rate, options, width=width, height=height, pix_fmt=pixels)
+        self.video.codec_context.thread_count = 1
 
     def add_audio(self, codec: str, rate: int = SAMPLE_RATE, layout: str = "mono", **options: str) -> None:
         self.audio = self._file.add_stream(codec, rate, options, layout=layout)
@@ -49,7 +49,9 @@ class VideoWriter:
     def write_sound(self, samples: np.ndarray, at: int | None = None) -> None:
         """`samples` is float [samples] or [channels, samples], at the stream's rate, from sample `at` on."""
         planes = np.ascontiguousarray(np.atleast_2d(samples), np.float32)
-        frame = av.AudioFrame.from_ndarray(planes, "fltp", self.audio.layout.name)
-        frame.sample_rate, frame.pts = self.audio.rate, self._samples if at is None else at
+        encoder = self.audio.codec_context
+        frame = av.AudioFrame.from_ndarray(planes, "fltp", encoder.layout.name)
+        frame.sample_rate = encoder.sample_rate
+        frame.pts = self._samples if at is None else at
         self._samples = frame.pts + frame.samples
         self._file.mux(self.audio.encode(frame))

@@ -1,18 +1,24 @@
 """Which frame is on screen at a time, and decoding as little as possible to get it."""
 
 import bisect
+import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import av
 import numpy as np
+from av.video.frame import PictureType
 
-from .container import Container
+from .container import BEFORE_START, Container, ever_earlier
 from .picture import SQUARE, Canvas, Framing
 
 SEEK_GAP = 10.0  # seconds between two wanted frames beyond which a seek beats reading on
 STRETCH = 60.0  # the most seconds of packets held in memory at once
+EMPTY_PACKET = 32  # bytes; one this small says that the picture stays as it is
+PREDICTED = (PictureType.P, PictureType.B, PictureType.S)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +29,22 @@ class Run:
     shown: list[int]
 
 
+class _PlanFails(Exception):
+    """The packets did not give the frames that their timestamps and flags promised."""
+
+
 def read_frames(file: Container, times: Sequence[float], canvas: Canvas = SQUARE) -> np.ndarray:
     """uint8 [len(times), 3, height, width], for times in rising order."""
-    framing, pictures = Framing(file, canvas), []
+    framing = Framing(file, canvas)
+    pictures = np.empty((len(times), 3, canvas.height, canvas.width), np.uint8)
+    done = 0
     for frame, repeats in itertools.groupby(_frames_at(file, times)):
         if frame.is_corrupt:
             raise file.error("a frame is damaged")
-        pictures += [framing.picture(frame)] * len(list(repeats))
-    return np.stack(pictures)
+        count = len(list(repeats))
+        pictures[done : done + count] = framing.picture(frame)
+        done += count
+    return pictures
 
 
 def _frames_at(file: Container, times: Sequence[float]) -> Iterator[Any]:
@@ -39,10 +53,16 @@ def _frames_at(file: Container, times: Sequence[float]) -> Iterator[Any]:
         yield from _first(file, file.av.decode(file.video), len(times))
         return
     for stretch in stretches(times):
-        runs = plan_runs(file, stretch)
-        frames = [frame for run in runs or [] for frame in _decode_run(decoder, run)]
-        # Not every packet is one frame: some are fields, and some are never shown.
-        yield from frames if len(frames) == len(stretch) else _decode_everything(file, stretch)
+        runs = plan_runs(file, stretch) or []
+        done = 0
+        with contextlib.suppress(_PlanFails):
+            for run in runs:
+                for frame in _decode_run(decoder, run):
+                    done += 1
+                    yield frame
+        # Not every packet is one frame: some are fields, and some are never shown. Nor is every key frame a start.
+        if done < len(stretch):
+            yield from _decode_everything(file, stretch[done:])
 
 
 def _first(file: Container, frames: Iterator[Any], count: int) -> list[Any]:
@@ -94,45 +114,114 @@ def plan_runs(file: Container, times: Sequence[float]) -> list[Run] | None:
     return [Run(packets[first : last + 1], shown) for first, last, shown in spans]
 
 
-def _decode_run(decoder: Any, run: Run) -> list[Any]:
+def is_clean_start(decoder: Any, frame: Any) -> bool:
+    """Whether the first frame after a seek is whole. Most decoders would build it on grey; H.264's holds it back."""
+    return frame.key_frame or frame.pict_type not in PREDICTED or decoder.name == "h264"
+
+
+def _decode_run(decoder: Any, run: Run) -> Iterator[Any]:
+    """Each wanted frame as soon as it is ready, so that only one is held at a time."""
     decoder.flush_buffers()
-    frames: dict[int, Any] = {}
+    waiting = collections.deque(run.shown)
+    start = run.packets[0].pts
+    needed = {start, *run.shown}
+    has_started = False
     for packet in [*run.packets, None]:
         # libdav1d would take this setting for good, when it is opened by the first packet.
-        skippable = decoder.is_open and packet is not None and packet.pts not in run.shown
+        skippable = decoder.is_open and packet is not None and packet.pts not in needed
         decoder.skip_frame = "NONREF" if skippable else "DEFAULT"
-        frames |= {frame.pts: frame for frame in decoder.decode(packet) if frame.pts in run.shown}
-    return [frames[stamp] for stamp in run.shown if stamp in frames]
+        try:
+            frames = decoder.decode(packet)
+        except av.FFmpegError as error:
+            if has_started:
+                raise
+            raise _PlanFails from error
+        for frame in frames:
+            has_started = has_started or is_clean_start(decoder, frame)
+            while has_started and waiting and waiting[0] == frame.pts:
+                waiting.popleft()
+                yield frame
+    if waiting:
+        raise _PlanFails
 
 
 def _decode_everything(file: Container, times: Sequence[float]) -> Iterator[Any]:
-    """Decode each frame from a key frame on, and keep the last that is due by each time."""
-    times, current = _allowing_for_rounding(file, times), None
-    for due, frame in _timed_frames(file, times[0]):
-        while current is not None and times and times[0] < due:
-            times.pop(0)
+    """Decode each frame from a clean start on, and keep the last that is due by each time."""
+    waiting = collections.deque(_allowing_for_rounding(file, times))
+    current = None
+    for due, frame in _frames_from_before(file, waiting[0]):
+        while current is not None and waiting and waiting[0] < due:
+            waiting.popleft()
             yield current
-        if not times:
+        if not waiting:
             return
         current = frame
-    if current is None:
-        raise file.error(f"no frame decodes at {times[0]:.2f} s")
-    yield from [current] * len(times)
+    yield from [current] * len(waiting)
 
 
-def _timed_frames(file: Container, time: float) -> Iterator[tuple[float, Any]]:
-    """Frames in display order, with their times, which are inferred where the file has none."""
-    stream, decoder = file.video, file.decoder(file.video)
-    period = float(1 / (stream.guessed_rate or 25))
-    # Without display times, a frame is due when the packet that releases it is, less the decoder's delay.
-    delay = 0.0 if file.has_display_times else decoder.reorder_depth * period
+def _frames_from_before(file: Container, time: float) -> Iterator[tuple[float, Any]]:
+    """Goes back until the first whole frame is due by `time`."""
+    for earlier in ever_earlier(time):
+        frames = _timed_frames(file, earlier, time)
+        first = next(frames, None)
+        at_start = earlier < BEFORE_START
+        if first is not None and (first[0] <= time or (at_start and first[0] <= _lead(file))):
+            return itertools.chain([first], frames)
+        if at_start:
+            break
+    raise file.error(f"no frame decodes at {time:.2f} s")
+
+
+def _period(file: Container) -> float:
+    return float(1 / (file.video.guessed_rate or 25))
+
+
+def _lead(file: Container) -> float:
+    """How far a packet's time may be from that of the frame that it releases."""
+    return (file.video.codec_context.reorder_depth + 4) * _period(file)
+
+
+def _timed_frames(file: Container, start: float, latest_start: float) -> Iterator[tuple[float, Any]]:
+    """Frames in display order, with their times, which are inferred where the file has none.
+
+    They begin with the first whole one from about `start` on; there are none if that is after `latest_start`.
+    """
+    stream = file.video
+    decoder = file.decoder(stream)
+    period = _period(file)
+    lead = _lead(file)
+    packets = file.packets_from(stream, max(start - lead, 0))
+    decoder.flush_buffers()
+    decoder.skip_frame = "DEFAULT"
     due = None
-    for packet in itertools.chain(file.packets_from(stream, max(time - delay - 4 * period, 0)), [None]):
-        for frame in decoder.decode(packet):
+    fruitless = 0  # packets, later than the last frame, that have given none
+    for packet in itertools.chain(packets, [None]):
+        stamp = None if packet is None else file.stamp(packet)
+        packet_due = None if stamp is None else file.seconds(stream, stamp)
+        try:
+            frames = decoder.decode(packet)
+        except av.FFmpegError:
+            if due is not None or start < BEFORE_START:
+                raise
+            frames = []
+        for frame in frames:
+            if due is None and not is_clean_start(decoder, frame):
+                continue
             if file.has_display_times and frame.pts is not None:
                 due = file.seconds(stream, frame.pts)
-            elif frame.dts is not None:
-                due = file.seconds(stream, frame.dts) - decoder.reorder_depth * period
+            elif frame.dts is not None:  # a frame is due when the packet that releases it is, less the decoder's delay
+                due = file.seconds(stream, frame.dts) - stream.codec_context.reorder_depth * period
             else:
                 due = 0.0 if due is None else due + period
+            fruitless = 0
             yield due, frame
+        if packet is None or packet_due is None:
+            continue
+        if due is None:
+            fruitless += packet_due > latest_start
+        else:
+            fruitless += packet_due > due and packet.size > EMPTY_PACKET
+        if fruitless > 2 * lead / period:
+            if due is None:
+                return
+            raise file.error(f"no frame decodes after {due:.2f} s")

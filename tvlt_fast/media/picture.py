@@ -1,13 +1,18 @@
-"""From a decoded frame to the model's picture: upright, with square pixels, resized and cropped, in RGB."""
+"""From a decoded frame to the model's picture: what a player shows, resized and cropped, in RGB."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import av
 import numpy as np
+import PIL.Image
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import Interpolation, VideoReformatter
 
+from . import colour
 from .container import Container
+from .images import over_white
 
 MAX_ASPECT = 64
 # swscale widens its bicubic filter when shrinking, so this is antialiased.
@@ -57,18 +62,64 @@ def scaled_size(file: Container, frame: Any, canvas: Canvas, orientation: Orient
     return max(height + 2 * round((lines - height) / 2), 1), max(width + 2 * round((lines * aspect - width) / 2), 1)
 
 
+@functools.cache
+def _may_be_transparent(pixel_format: str) -> bool:
+    described = av.VideoFormat(pixel_format)
+    return described.has_palette or any(component.is_alpha for component in described.components)
+
+
+def is_plain(file: Container, frame: Any) -> bool:
+    """Whether scaling and turning are all that it needs."""
+    is_mapped = colour.needs_mapping(frame.color_trc, frame.color_primaries)
+    return not (is_mapped or any(file.crop) or _may_be_transparent(frame.format.name))
+
+
 class Framing:
     def __init__(self, file: Container, canvas: Canvas) -> None:
-        self._file, self._canvas, self._scaler = file, canvas, VideoReformatter()
+        self._file = file
+        self._canvas = canvas
+        self._scaler = VideoReformatter()
+        self._converter = VideoReformatter()
         self._orientation: Orientation | None = None
 
     def picture(self, frame: Any) -> np.ndarray:
         """The frame's own colour matrix and range are honoured; untagged video is limited-range BT.601."""
         self._orientation = self._orientation or Orientation.of(frame)
+        colours = frame.color_trc, frame.color_primaries
+        is_mapped = colour.needs_mapping(*colours)
+        pixels = "rgb48le" if is_mapped else "rgb24"
+        frame = self._cropped(self._opaque(frame), pixels)
         height, width = scaled_size(self._file, frame, self._canvas, self._orientation)
-        rgb = self._scaler.reformat(frame, width, height, "rgb24", interpolation=_FILTER, threads=1).to_ndarray()
+        rgb = self._scaler.reformat(frame, width, height, pixels, interpolation=_FILTER, threads=1).to_ndarray()
+        if is_mapped:
+            rgb = colour.to_sdr(rgb, *colours)
         upright = self._orientation.apply(rgb.transpose(2, 0, 1))
-        lines, columns = upright.shape[1] - self._canvas.height, upright.shape[2] - self._canvas.width
+        lines = upright.shape[1] - self._canvas.height
+        columns = upright.shape[2] - self._canvas.width
         if self._canvas.letterbox:
             return np.pad(upright, ((0, 0), (0, -lines), (0, -columns)))
         return upright[:, lines // 2 :, columns // 2 :][:, : self._canvas.height, : self._canvas.width]
+
+    def _unscaled(self, frame: Any, pixels: str) -> np.ndarray:
+        return self._converter.reformat(frame, format=pixels, interpolation=_FILTER, threads=1).to_ndarray()
+
+    def _opaque(self, frame: Any) -> Any:
+        """Before scaling, which would smear the colours of transparent pixels into their neighbours."""
+        if not _may_be_transparent(frame.format.name):
+            return frame
+        rgba = self._unscaled(frame, "rgba")
+        alpha = rgba[..., 3]
+        is_padding = self._file.format == "avi" and not alpha.any()  # as screen recorders write 32-bit pixels
+        if is_padding or alpha.min() == 255:
+            return frame
+        return av.VideoFrame.from_image(over_white(PIL.Image.fromarray(rgba)))
+
+    def _cropped(self, frame: Any, pixels: str) -> Any:
+        crop = self._file.crop
+        if not any(crop):
+            return frame
+        if crop.left + crop.right >= frame.width or crop.top + crop.bottom >= frame.height:
+            raise self._file.error(f"its header crops away the whole of its {frame.width} x {frame.height} frames")
+        rows = slice(crop.top, frame.height - crop.bottom)
+        columns = slice(crop.left, frame.width - crop.right)
+        return av.VideoFrame.from_ndarray(np.ascontiguousarray(self._unscaled(frame, pixels)[rows, columns]), pixels)

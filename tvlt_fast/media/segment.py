@@ -13,6 +13,8 @@ from .frames import read_frames
 from .picture import SQUARE, Canvas
 from .sound import SAMPLE_RATE, read_waveform
 
+MAX_HOURS = 24
+
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -56,6 +58,10 @@ class OpenSegment:
                 require_audio(self.sound)
                 spans.append(available(self.sound, segment.start, segment.end, True))
             self.start, self.end = min(spans, default=(0.0, 0.0))
+            hours = (self.end - self.start) / 3600
+            if hours > MAX_HOURS:
+                advice = "give its rows a start and an end"
+                raise self.picture.error(f"it is {hours:.1f} hours long; the limit is {MAX_HOURS} hours, so {advice}")
             self._files = files.pop_all()
 
     def __enter__(self) -> Self:

@@ -1,9 +1,12 @@
 """A window of a file's sound: mono, resampled, and placed on the file's clock by its timestamps."""
 
+import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 
 from .container import Container
@@ -12,60 +15,184 @@ SAMPLE_RATE = 44_100
 LEAD_IN = 0.25  # seconds that a decoder needs before its output is exact
 MARGIN = 0.02  # seconds beyond the window that the resampler's filter reaches into
 MAX_JITTER = 0.03  # timestamps further than this from the running count mean a gap or an overlap
+BLOCK = 2**16  # samples that are converted at once
+MAX_LOST = 0.25, 0.05  # so many seconds, or this share of the window if that is more, may fail to decode
+CANCELLED = 0.1  # of the energy that the mean of unrelated channels would have
+MIN_JUDGED = 256  # samples, below which channels may cancel by chance
+SELF_SYNCHRONISING = ("mp3", "mp2", "ac3", "eac3")  # codecs whose frames are found by their first bytes
+MAX_FRAME_BYTES = 4096
 
 
 def read_waveform(file: Container, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray:
     """float32 samples. Where the track has nothing, because it starts late or has a gap, there is silence."""
     waveform = np.zeros(max(round((end - start) * rate), 1), np.float32)
-    for time, piece in _unbroken_pieces(file, start - LEAD_IN, end + MARGIN):
-        samples, at = mono(piece, rate), round((time - start) * rate)
-        first, last = max(at, 0), min(at + len(samples), len(waveform))
+    frames = _decode(file, start - LEAD_IN, end + MARGIN)
+    for at, samples in _placed_blocks(file, frames, start, rate):
+        first = max(at, 0)
+        last = min(at + len(samples), len(waveform))
         if first < last:
             waveform[first:last] = samples[first - at : last - at]
-    if not np.isfinite(waveform).all():
-        raise file.error("its sound has samples that are not numbers")
+            if not np.isfinite(waveform[first:last]).all():
+                raise file.error("its sound has samples that are not numbers")
     return waveform
 
 
-def _unbroken_pieces(file: Container, start: float, end: float) -> Iterator[tuple[float, Any]]:
-    """Each stretch of one format without a gap, as one frame, with its time."""
-    queue, time, expected, kind = av.AudioFifo(), 0.0, start, None
-    for frame in _decode(file, start, end):
-        due = expected if frame.pts is None else file.seconds(file.audio, frame.pts)
-        its_kind = frame.sample_rate, frame.format.name, frame.layout.name
-        if its_kind != kind or abs(due - expected) > MAX_JITTER:
-            if queue.samples:
-                yield time, queue.read()
-            queue, time, expected, kind = av.AudioFifo(), due, due, its_kind
-        frame.pts = None
-        queue.write(frame)
-        expected += frame.samples / frame.sample_rate
-    if queue.samples:
-        yield time, queue.read()
+def _placed_blocks(file: Container, frames: Iterator[Any], start: float, rate: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Mono samples, each block with its place from `start`. A gap or a new format begins a new count."""
+    converter = _Converter(rate, 0)
+    expected = start - LEAD_IN
+    kind = None
+    try:
+        for frame in frames:
+            if frame is None:  # some sound was lost, so the next timestamp counts, however near it is
+                kind = None
+                continue
+            due = expected if frame.pts is None else file.seconds(file.audio, frame.pts)
+            its_kind = frame.sample_rate, frame.format.name, frame.layout.name
+            if its_kind != kind or abs(due - expected) > MAX_JITTER:
+                yield converter.finish()
+                converter = _Converter(rate, round((due - start) * rate))
+                expected = due
+                kind = its_kind
+            expected += frame.samples / frame.sample_rate
+            if converter.add(frame) >= BLOCK:
+                yield converter.convert()
+        yield converter.finish()
+    finally:
+        converter.close()
 
 
 def _decode(file: Container, start: float, end: float) -> Iterator[Any]:
-    stream, decoder, skipped = file.audio, file.decoder(file.audio), None
-    for packet in file.packets_from(stream, start):
-        due = None if packet.pts is None else file.seconds(stream, packet.pts)
+    """Frames, and None for each packet that gives none because it is damaged."""
+    decoder = file.decoder(file.audio)
+    packets = _packets_between(file, start, end)
+    example = b""  # the first packet that decodes
+    lost = []
+    for packet in packets:
+        frames = _decode_packet(decoder, packet, example)
+        if frames is None:
+            time = start if packet.pts is None else file.seconds(file.audio, packet.pts)
+            lost.append((time, float((packet.duration or 0) * file.audio.time_base)))
+            yield None
+        elif frames:
+            example = example or bytes(packet)
+            yield from frames
+    yield from decoder.decode(None)
+    seconds = sum(length for _, length in lost)
+    if lost and (not example or seconds > max(MAX_LOST[0], MAX_LOST[1] * (end - start))):
+        raise file.error(f"its sound is damaged from {max(lost[0][0], 0):.2f} s on")
+    file.lost_sound += [(time, length) for time, length in lost if time >= start + LEAD_IN]
+
+
+def _packets_between(file: Container, start: float, end: float) -> Iterator[Any]:
+    packets = file.packets_from(file.audio, start)
+    file.decoder(file.audio).flush_buffers()
+    before = []
+    for packet in packets:
+        due = None if packet.pts is None else file.seconds(file.audio, packet.pts)
         if due is not None and due <= start:  # the seek lands on a video key frame, which may be seconds early
-            skipped = packet
+            before = [packet]
             continue
-        if packet.is_corrupt or (due is not None and due >= end + LEAD_IN):
+        if due is not None and due >= end + LEAD_IN:
             break
-        for each in filter(None, (skipped, packet)):
-            yield from decoder.decode(each)
-        skipped = None
-    for each in [skipped, None] if skipped else [None]:
-        yield from decoder.decode(each)
+        yield from before
+        before = []
+        yield packet
+    yield from before
 
 
-def mono(piece: Any, rate: int) -> np.ndarray:
-    """The plain mean of the channels, as the authors took it; FFmpeg's own downmix weights them."""
-    resampler = av.AudioResampler("flt", rate=rate, threads=1)
-    parts = [*resampler.resample(piece), *resampler.resample(None)]
-    if not parts:
-        return np.zeros(0, np.float32)
-    channels = piece.layout.nb_channels
-    interleaved = np.concatenate([part.to_ndarray().reshape(-1, channels) for part in parts])
-    return interleaved[:, 0] if channels == 1 else interleaved @ np.full(channels, 1 / channels, np.float32)
+def _decode_packet(decoder: Any, packet: Any, example: bytes) -> list[Any] | None:
+    """None if it is damaged."""
+    try:
+        frames = decoder.decode(packet)
+    except av.FFmpegError:
+        frames = None
+    if frames or not example or decoder.codec.canonical_name not in SELF_SYNCHRONISING:
+        return frames
+    for data in _possible_frames(bytes(packet), example):
+        part = av.Packet(len(data))
+        part.update(data)
+        part.pts = packet.pts
+        with contextlib.suppress(av.FFmpegError):
+            return decoder.decode(part)
+    return frames
+
+
+def _possible_frames(data: bytes, example: bytes) -> Iterator[bytes]:
+    """FFmpeg leaves junk, such as the tag of a file that was joined on, in one packet with the frame next to it."""
+    sync = example[:2]
+    longest = len(example) + 2  # frames differ by their padding
+    if data.startswith(sync):
+        if len(data) > longest:
+            yield data[:longest]
+        return
+    tail = data[-MAX_FRAME_BYTES:]
+    at = tail.rfind(sync)
+    while at >= 0:
+        yield tail[at:]
+        at = tail.rfind(sync, 0, at)
+
+
+class _Converter:
+    """Turns unbroken sound of one format into mono at `rate`, block by block, so that little is held at once."""
+
+    def __init__(self, rate: int, at: int) -> None:
+        self._queue = av.AudioFifo()
+        self._resampler = av.AudioResampler("flt", rate=rate, threads=1)
+        self._at = at
+        self._signs: np.ndarray | None = None
+
+    def add(self, frame: Any) -> int:
+        """Returns how many samples are waiting."""
+        frame.pts = None
+        self._queue.write(frame)
+        return self._queue.samples
+
+    def convert(self, is_last: bool = False) -> tuple[int, np.ndarray]:
+        """The place of the samples, and the samples."""
+        parts = self._resampler.resample(self._queue.read()) if self._queue.samples else []
+        if is_last:
+            parts += filter(None, self._resampler.resample(None))
+        blocks = [part.to_ndarray().reshape(-1, part.layout.nb_channels) for part in parts]
+        samples = self._mixed(np.concatenate(blocks)) if blocks else np.zeros(0, np.float32)
+        self._at += len(samples)
+        return self._at - len(samples), samples
+
+    def finish(self) -> tuple[int, np.ndarray]:
+        with contextlib.closing(self):
+            return self.convert(is_last=True)
+
+    def close(self) -> None:
+        """PyAV's filter graph and its filters refer to each other, so their buffers would wait for a collection."""
+        graphs = [held for held in gc.get_referents(self._resampler) if isinstance(held, av.filter.Graph)]
+        for held in gc.get_referents(*graphs):
+            if isinstance(held, dict | list):
+                held.clear()
+
+    def _mixed(self, interleaved: np.ndarray) -> np.ndarray:
+        """The plain mean of the channels, as the authors took it; FFmpeg's own downmix weights them.
+
+        Where that leaves next to nothing, as with a microphone wired in reverse, the opposed channels are inverted.
+        """
+        channels = interleaved.shape[1]
+        if channels == 1:
+            return interleaved[:, 0]
+        mean = interleaved @ np.full(channels, 1 / channels, np.float32)
+        if len(mean) >= MIN_JUDGED:
+            cancels = np.vdot(mean, mean) < CANCELLED * np.vdot(interleaved, interleaved) / channels**2
+            self._signs = _polarities(interleaved) if cancels else None
+        return mean if self._signs is None else interleaved @ (self._signs / channels)
+
+
+def _polarities(interleaved: np.ndarray) -> np.ndarray:
+    """Against the first of the loud channels, so that the choice does not flip from block to block."""
+    products = interleaved.T @ interleaved
+    energies = products.diagonal()
+    reference = np.argmax(energies >= energies.max() / 4)
+    return np.where(products[reference] < 0, -1, 1).astype(np.float32)
+
+
+def mono(frame: Any, rate: int) -> np.ndarray:
+    converter = _Converter(rate, 0)
+    converter.add(frame)
+    return converter.finish()[1]
