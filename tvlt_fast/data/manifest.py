@@ -26,6 +26,7 @@ SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
+PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_crc32")
 CUES = pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()}))
 _TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
 

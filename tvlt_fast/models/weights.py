@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .. import files
+from .. import checksums, files
 from ..errors import WeightsError
 from . import formats
 
@@ -76,11 +76,13 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 def checkpoints_of(run: Path) -> list[Path]:
     """Oldest first. A checkpoint gets its name only once it is whole."""
-    return sorted(run.glob(f"{CHECKPOINTS}/step-*[0-9]"), key=lambda path: int(path.name.removeprefix("step-")))
+    found = [path for path in run.glob(f"{CHECKPOINTS}/step-*") if re.fullmatch(r"step-\d{7,}", path.name)]
+    return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.removeprefix("step-")))
 
 
 def read(source: str | PathLike) -> Stored:
     path = _locate(source)
+    _verify_if_ours(path)
     try:
         has_config = path.name in FOLDER_TENSOR_FILES and (path.parent / CONFIG_FILE).exists()
         document = json.loads((path.parent / CONFIG_FILE).read_bytes()) if has_config else {}
@@ -105,6 +107,18 @@ def read(source: str | PathLike) -> Stored:
     if document["format_version"] > FORMAT_VERSION:
         raise WeightsError(f"{source} has format version {document['format_version']}; upgrade tvlt-fast to read it")
     return Stored(str(source), document["config"], tensors, document, document["model"], tokenizer)
+
+
+def _verify_if_ours(path: Path) -> None:
+    """Other people's folders may hold a state.json of their own."""
+    try:
+        is_ours = json.loads((path.parent / CONFIG_FILE).read_bytes()).get("format") == "tvlt-fast"
+    except OSError:
+        return
+    except (ValueError, AttributeError):
+        is_ours = True  # or the damage would be reported as something else
+    if is_ours:
+        checksums.verify_weights(path.parent, (CONFIG_FILE, path.name, TOKENIZER_FILE))
 
 
 def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]) -> LoadReport:
