@@ -2,11 +2,12 @@
 
 import contextlib
 import fcntl
+import json
 import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ def atomically(path: Path) -> Iterator[Path]:
     remove(partial)
     try:
         yield partial
-        for each in (*partial.rglob("*"), partial):
-            _flush(each)
+        for written in (*partial.rglob("*"), partial):
+            flush(written)
         partial.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         remove(partial)
 
@@ -50,14 +51,28 @@ def json_safe(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(json_safe(row)) + "\n" for row in rows)
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole rows of a file that we wrote. A crash can cut a line short, and a power cut leave NULs in any."""
+    rows = []
+    if path.exists():
+        for line in path.read_bytes().replace(b"\0", b"\n").splitlines():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

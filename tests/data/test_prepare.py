@@ -133,7 +133,9 @@ def test_other_peoples_files_and_other_shards_are_left_alone(folder, shards, cli
     assert "holds other files" in cli("prepare", folder, "--out", tmp_path, status=1).output
     assert [path.name for path in tmp_path.iterdir()] == ["index.parquet"]
     before = {path: path.stat().st_mtime_ns for path in shards.glob("[!.]*")}
-    assert "holds other shards: source was 6 rows" in cli("prepare", clips, "--out", shards, status=1).output
+    assert "holds other shards: window_samples was" in cli("prepare", folder, "--out", shards, status=1).output
+    with pytest.raises(DataError, match=r"other shards: 5 of its rows, such as that of \d.mkv, are not in"):
+        prepare(open_source(clips), shards, SETTINGS, workers=0)
     assert prepare(open_source(folder), shards, SETTINGS, workers=0).rows == 5
     assert {path: path.stat().st_mtime_ns for path in shards.glob("[!.]*")} == before
 
@@ -156,8 +158,8 @@ def test_a_shard_that_was_cut_short_is_named_and_a_newer_format_is_refused(shard
     os.truncate(copy / "shard-000000.tar", 1000)
     (batch,) = batches(copy, 5, 5, training=False)
     assert (f"{copy}/shard-000000.tar at byte 512", "the file has been cut short") in batch.skipped
-    (copy / "shards.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(DataError, match="format version 2; upgrade"):
+    (copy / "shards.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(DataError, match="format version 3; upgrade"):
         open_source(copy)
 
 

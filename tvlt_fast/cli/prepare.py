@@ -1,15 +1,17 @@
+import logging
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..data.prepare import SKIPPED_FILE, prepare
+from ..data.prepare import prepare
+from ..data.shards import SKIPPED_FILE
 from ..data.source import open_source
 from ..media.bridges import Speaker, Transcriber
 from ..ranks import pick_device
 from ..train.recipes import Recipe
 from .options import given, recipe_options, workers_option
-from .printing import progress_bar, warn_skipped
+from .printing import printable, progress_bar, warn_skipped
 
 SHOWN = 20
 VOICE, WHISPER = "en_US-ljspeech-medium", "openai/whisper-small"
@@ -38,7 +40,7 @@ VOICE, WHISPER = "en_US-ljspeech-medium", "openai/whisper-small"
 def command(
     source: str, out: str, recipe: str, speak: str | None, transcribe: str | None, workers: int, **flags: Any
 ) -> None:
-    """Decode SOURCE once, into shards that are far cheaper to train from. Repeat the command to carry on."""
+    """Decode SOURCE once, into shards that are far cheaper to train from. Repeat it to finish or repair them."""
     settings, manifest = Recipe.load(recipe, **given(flags)).clips, open_source(source)
     speaker = Speaker(speak) if speak else None
     transcriber = Transcriber(transcribe, pick_device("cpu" if workers else "auto")) if transcribe else None
@@ -53,6 +55,11 @@ def command(
             speaker=speaker,
             transcriber=transcriber,
         )
-    warn_skipped([(each["file"], each["reason"]) for each in outcome.skipped[:SHOWN]])
+    warn_skipped([(row["file"], row["reason"]) for row in outcome.skipped[:SHOWN]])
+    logger = logging.getLogger("tvlt_fast")
+    for error in outcome.caption_errors[:SHOWN]:
+        logger.warning("Kept the video without its captions: %s", error)
+    if len(outcome.caption_errors) > SHOWN:
+        logger.warning("And so for %d more caption files, which `check` lists", len(outcome.caption_errors) - SHOWN)
     listed = f", as listed in {Path(out, SKIPPED_FILE)}" if outcome.skipped else ""
-    click.echo(f"{out} holds {outcome.rows} rows; {len(outcome.skipped)} were skipped{listed}.")
+    click.echo(printable(f"{out} holds {outcome.rows} rows; {len(outcome.skipped)} were skipped{listed}."))

@@ -60,3 +60,19 @@ def load_batches(
             for place, frames in zip(read.packed, decoded, strict=True):
                 read.batch.video.numpy()[place, : len(frames)] = frames
             yield read.batch
+
+
+def load_headers(
+    manifest: Manifest,
+    spans: Iterable[range],
+    settings: ClipSettings,
+    needs: Needs = SOUND,
+    *,
+    seed: int,
+    training: bool,
+    workers: int,
+) -> Generator[Batch, None, None]:
+    """What `load_batches` will give, as far as the files' headers or the shards' index tell: no pixels, no sound."""
+    reader = Reader(manifest, settings, needs, seed, training, Workers(workers), headers_only=True)
+    jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest))
+    return reader.workers.map(lambda job: reader.read(job).batch, jobs)

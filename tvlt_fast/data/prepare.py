@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import itertools
-import json
 import os
-import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +10,6 @@ from typing import Any
 import av
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from .. import files
 from ..batch import ClipSettings
@@ -22,15 +18,16 @@ from ..media.bridges import Speaker, Transcriber
 from ..media.captions import Cue
 from ..media.segment import OpenSegment
 from ..media.transcode import Layout, transcode
-from . import shards
+from . import shard_files, shards
 from .manifest import CUES, STORED_COLUMNS, Manifest
 from .reader import canvas_of
+from .shard_folder import ShardFolder, refuse_foreign
+from .splits import name_below
 from .tables import ROW
 from .workers import Workers, still_alive
 
 SHARD_BYTES = 2**28
 FRAMES_KEPT = 2  # for each one that a clip takes, so that a window can start at twice as many places
-WORK, SKIPPED_FILE = ".work", "skipped.jsonl"
 TEXT_COLUMNS = ("question", "text")
 
 
@@ -38,6 +35,7 @@ TEXT_COLUMNS = ("question", "text")
 class Prepared:
     rows: int
     skipped: list[dict[str, Any]]  # the row, its file, and why
+    caption_errors: list[str]  # of the rows that were kept without their captions
 
 
 def prepare(
@@ -50,7 +48,7 @@ def prepare(
     speaker: Speaker | None = None,
     transcriber: Transcriber | None = None,
 ) -> Prepared:
-    """What `tvlt-fast prepare` does: write shards for clips of these settings, or carry on writing them.
+    """What `tvlt-fast prepare` does: write shards for clips of these settings, or finish and repair them.
 
     A `speaker` replaces each row's sound with its question or text; a `transcriber` its text with what it hears.
     """
@@ -58,21 +56,17 @@ def prepare(
         raise DataError(f"{manifest.name} has no column named {' or '.join(TEXT_COLUMNS)} to speak")
     if manifest.is_prepared:
         raise DataError(f"{manifest.root} is prepared already")
-    out, layout = Path(out), Layout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
-    plan = {"format_version": shards.FORMAT_VERSION, "source": manifest.fingerprint()}
-    plan |= {"window_samples": layout.window_samples, "frames_a_window": layout.frames}
+    out = Path(out)
+    layout = Layout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
+    plan: dict[str, Any] = {"window_samples": layout.window_samples, "frames_a_window": layout.frames}
     plan |= {field: getattr(settings, field) for field in shards.FRAME_FIELDS}
     plan |= {"voice": speaker and speaker.name, "recogniser": transcriber and transcriber.name}
-    if out.is_dir() and not shards.is_prepared(out) and any(out.glob("[!.]*")):
-        raise DataError(f"{out} holds other files; choose an empty or new --out")
-    with _writing_to(out), files.exclusively(out, "preparing"):
-        _claim(out, plan)
-        if not (out / shards.INDEX_FILE).exists():
+    with _writing_to(out):
+        refuse_foreign(out)
+        with files.exclusively(out, "preparing"):
+            folder = ShardFolder(out, manifest, plan)
             pool = Workers(min(workers, len(manifest)))
-            _Writer(manifest, out, layout, pool, shard_bytes, speaker, transcriber).run(report)
-        files.remove(out / WORK)
-        skipped = [json.loads(line) for line in (out / SKIPPED_FILE).read_bytes().splitlines()]
-    return Prepared(len(manifest) - len(skipped), skipped)
+            return _Writer(manifest, folder, layout, pool, shard_bytes, speaker, transcriber).run(report)
 
 
 @contextlib.contextmanager
@@ -85,81 +79,84 @@ def _writing_to(out: Path) -> Iterator[None]:
         ) from error
 
 
-def _claim(out: Path, plan: dict[str, Any]) -> None:
-    if shards.is_prepared(out) and (any(out.glob("*.tar")) or any(out.glob(f"{WORK}/*.json"))):
-        stored = shards.read_plan(out)
-        if changes := [
-            f"{key} was {stored.get(key)} and is now {plan[key]}" for key in plan if stored.get(key) != plan[key]
-        ]:
-            raise DataError(f"{out} holds other shards: {'; '.join(changes)}. Choose another --out")
-    else:
-        files.write_text(out / shards.PLAN_FILE, json.dumps(plan, indent=2) + "\n")
-
-
 @dataclasses.dataclass(frozen=True)
 class _Writer:
     manifest: Manifest
-    out: Path
+    folder: ShardFolder
     layout: Layout
     workers: Workers
     shard_bytes: int
     speaker: Speaker | None
     transcriber: Transcriber | None
 
-    def run(self, report: Callable[[int], None]) -> None:
-        (self.out / WORK).mkdir(exist_ok=True)
-        listed = [_entries_in(tar) for tar in self.out.glob("shard-*.tar")]
-        packed = {row for table in listed for row in table["row"].to_pylist()}
-        names = (path for number in itertools.count() if not (path := self.out / f"shard-{number:06}.tar").exists())
-        waiting, waiting_bytes, skipped = [], 0, []
-        rows = (row for row in range(len(self.manifest)) if row not in packed)
+    def run(self, report: Callable[[int], None]) -> Prepared:
+        waiting = self.folder.take_stock(self.workers)
+        packed = self.folder.with_rows(self.folder.packed)
+        skipped = []
+        members: list[int] = []
+        size = 0
         report(len(packed))
-        for done, (row, error) in enumerate(self.workers.map(self._transcode, rows, in_order=False), len(packed) + 1):
-            if error:
-                skipped.append({"row": self.manifest.cell(row, ROW), "file": error.path, "reason": error.reason})
+        for done, (row, outcome) in enumerate(self._unpacked_rows(packed, waiting), len(packed) + 1):
+            if isinstance(outcome, MediaError):
+                skipped.append({"row": self.manifest.cell(row, ROW), "file": outcome.path, "reason": outcome.reason})
             else:
-                waiting.append(row)
-                waiting_bytes += self._members(row)[0].stat().st_size
-            if waiting and (waiting_bytes >= self.shard_bytes or done == len(self.manifest)):
-                self._pack(waiting, tar := next(names))
-                listed.append(_entries_in(tar))
-                waiting, waiting_bytes = [], 0
+                members.append(outcome)
+                size += shard_files.member_paths(self.folder.work, outcome)[0].stat().st_size
+            if members and (size >= self.shard_bytes or done == len(self.manifest)):
+                self.folder.pack(members)
+                members = []
+                size = 0
             report(done)
-        skipped.sort(key=lambda each: each["row"])
-        if not listed:
+        skipped.sort(key=lambda row: row["row"])
+        if not self.folder.packed:
             example = f"{skipped[0]['file']}: {skipped[0]['reason']}"
             raise DataError(f"no row of {self.manifest.name} is readable, such as {example}")
-        files.write_text(self.out / SKIPPED_FILE, "".join(json.dumps(each) + "\n" for each in skipped))
-        self._write_index(pa.concat_tables(listed, promote_options="permissive").sort_by("row"))
+        entries, caption_errors = self._retry_captions(self.folder.with_rows(self.folder.packed))
+        self.folder.finish(self._index(entries), skipped)
+        return Prepared(len(entries), skipped, caption_errors)
 
-    def _members(self, row: int) -> tuple[Path, Path]:
-        return self.out / WORK / f"{row:09}.mp4", self.out / WORK / f"{row:09}.json"
+    def _unpacked_rows(self, packed: pa.Table, waiting: pa.Table) -> Iterator[tuple[int, int | MediaError]]:
+        """Each row that is in no shard, with its member's number once it is in the work folder, or else why not."""
+        yield from zip(waiting["row"].to_pylist(), waiting["member"].to_pylist(), strict=True)
+        stored = pa.concat_tables([packed, waiting])
+        rows = np.setdiff1d(np.arange(len(self.manifest)), stored["row"].to_numpy())
+        # A member is named after its row, unless the source has changed and another row has that name.
+        taken = stored["member"].to_numpy()
+        first = int(taken.max()) + 1 if np.isin(rows, taken).any() else 0
 
-    def _transcode(self, row: int) -> tuple[int, MediaError | None]:
-        video, record = self._members(row)
-        if record.exists():
-            return row, None
+        def store(row: int) -> tuple[int, int | MediaError]:
+            try:
+                self._transcode(row, first + row)
+            except MediaError as error:
+                return row, error
+            return row, first + row
+
+        yield from self.workers.map(store, map(int, rows), in_order=False)
+
+    def _transcode(self, row: int, member: int) -> None:
+        video, _ = shard_files.member_paths(self.folder.work, member)
         wanted = self.manifest.segment(row)
         wanted = dataclasses.replace(wanted, audio=None) if self.speaker else wanted
-        try:
-            with (
-                self.workers.reading(row, wanted.video),
-                OpenSegment(wanted) as segment,
-                _writing_to(self.out),
-                files.atomically(video) as partial,
-            ):
-                stored = transcode(segment, partial, self.layout, still_alive, self._speech(row))
-                cues = self.transcriber.cues(partial, still_alive) if self.transcriber else self._cues(row, segment)
-        except MediaError as error:
-            return row, error
-        source = os.path.relpath(self.manifest.source(row), os.path.realpath(self.manifest.root))
-        entry = {"row": row, "source_video": source, "source_start": segment.start}
-        entry |= dict(zip(STORED_COLUMNS, dataclasses.astuple(stored), strict=True))
-        del entry["shard_offset"]  # known once it is in a shard
-        entry["captions"] = None if cues is None else [cue._asdict() for cue in cues]
-        with _writing_to(self.out):
-            files.write_text(record, json.dumps({"cells": self.manifest.cells(row), "entry": entry}, default=str))
-        return row, None
+        with (
+            self.workers.reading(row, wanted.video),
+            OpenSegment(wanted) as segment,
+            _writing_to(self.folder.out),
+            files.atomically(video) as partial,
+        ):
+            stored = transcode(segment, partial, self.layout, still_alive, self._speech(row))
+            entry = dict(zip(STORED_COLUMNS, dataclasses.astuple(stored), strict=True))
+            del entry["shard_offset"]  # known once it is in a shard
+            entry["key"] = int(self.folder.keys[row])
+            entry["source_video"] = name_below(self.manifest.root, wanted.video)
+            entry["source_start"] = segment.start
+            entry["source_size"] = segment.picture.size
+            entry["shard_has_sound"] = bool(self.speaker or segment.sound)
+            if self.transcriber:
+                entry["captions"] = _as_cells(self.transcriber.cues(partial, still_alive))
+            elif not self.speaker:
+                entry |= self._captions(row, segment.start, segment.end)
+        with _writing_to(self.folder.out):
+            shard_files.write_record(self.folder.work, member, self.manifest.cells(row), entry)
 
     def _speech(self, row: int) -> np.ndarray | None:
         if self.speaker is None:
@@ -169,45 +166,40 @@ class _Writer:
             raise MediaError(self.manifest.segment(row).video, "its row has no text to speak")
         return speech
 
-    def _cues(self, row: int, segment: OpenSegment) -> list[Cue] | None:
-        """Those within the segment, on the shard's clock."""
-        if self.speaker or (cues := self.manifest.cues(row)) is None:
-            return None
-        within = (cue for cue in cues if cue.end >= segment.start and cue.start < segment.end)
-        return [Cue(cue.start - segment.start, cue.end - segment.start, cue.text) for cue in within]
+    def _captions(self, row: int, start: float, end: float) -> shard_files.Entry:
+        """Those within the segment, on the shard's clock. Most recipes read none, so a bad file costs only itself."""
+        try:
+            cues = self.manifest.cues(row)
+        except MediaError as error:
+            return {"caption_error": str(error)}
+        if cues is None:
+            return {}
+        within = (cue for cue in cues if cue.end >= start and cue.start < end)
+        return {"captions": _as_cells([Cue(cue.start - start, cue.end - start, cue.text) for cue in within])}
 
-    def _pack(self, rows: list[int], path: Path) -> None:
-        members = [member for row in sorted(rows) for member in self._members(row)]
-        with files.atomically(path) as partial, tarfile.open(partial, "w") as tar:
-            for member in members:
-                header = tarfile.TarInfo(member.name)  # with no owner's name in it
-                header.size = member.stat().st_size
-                with member.open("rb") as content:
-                    tar.addfile(header, content)
-        for member in reversed(members):  # a row's record goes first, as it says that the video is there
-            member.unlink()
+    def _retry_captions(self, entries: pa.Table) -> tuple[pa.Table, list[str]]:
+        """Caption files that have been mended since their rows were stored reach the index, with no new decode."""
+        failed = np.flatnonzero(entries["caption_error"].is_valid().to_numpy())
+        retried = []
+        for entry in entries.take(failed).select(["row", "source_start", "shard_seconds"]).to_pylist():
+            start = entry["source_start"]
+            retried.append(self._captions(entry["row"], start, start + entry["shard_seconds"]))
+        mended = pa.array([entry.get("captions") for entry in retried], CUES)
+        places = np.arange(len(entries))
+        places[failed] = len(entries) + np.arange(len(failed))
+        captions = pa.chunked_array([*entries["captions"].chunks, mended]).take(places)
+        errors = [entry["caption_error"] for entry in retried if "caption_error" in entry]
+        return entries.drop_columns(["captions"]).append_column("captions", captions), list(dict.fromkeys(errors))
 
-    def _write_index(self, entries: pa.Table) -> None:
+    def _index(self, entries: pa.Table) -> pa.Table:
         renamed = {name: f"source_{name}" for name in TEXT_COLUMNS if self.transcriber}  # the captions take over
         columns = {
             renamed.get(name, name): self.manifest.table[name].take(entries["row"])
             for name in self.manifest.own_columns
         }
-        columns |= {name: entries[name] for name in entries.column_names if name != "row"}
-        with files.atomically(self.out / shards.INDEX_FILE) as partial:
-            pyarrow.parquet.write_table(pa.table(columns), partial)
+        places = entries.drop_columns(["member", "key", "row", "caption_error"])
+        return pa.table(columns | {name: places[name] for name in places.column_names})
 
 
-def _entries_in(path: Path) -> pa.Table:
-    """The shard's rows of the index."""
-    try:
-        with tarfile.open(path, "r:") as tar:
-            members = tar.getmembers()
-            entries = [
-                json.load(tar.extractfile(record))["entry"] | {"video": path.name, "shard_offset": video.offset_data}  # type: ignore[arg-type]
-                for video, record in zip(members[::2], members[1::2], strict=True)
-            ]
-    except (tarfile.TarError, ValueError, KeyError) as error:
-        raise DataError(f"{path} is damaged; delete it, and the same command prepares its rows again") from error
-    captions = pa.array([entry.pop("captions") for entry in entries], CUES)
-    return pa.Table.from_pylist(entries).append_column("captions", captions)
+def _as_cells(cues: list[Cue]) -> list[dict[str, Any]]:
+    return [cue._asdict() for cue in cues]

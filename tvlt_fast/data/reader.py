@@ -16,14 +16,22 @@ from ..media.segment import OpenSegment
 from ..media.speech import speech_spans
 from .manifest import Manifest
 from .sampling import Job, partner_position, position_random
+from .shard_segment import CheckedSegment, IndexedSegment, stored_checksums
 from .text import own_text, with_text
-from .workers import Workers
+from .workers import SMALL_SHM, Workers
 
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
 
 
 def canvas_of(settings: ClipSettings) -> Canvas:
     return Canvas(settings.frame_height, settings.frame_width, settings.letterbox)
+
+
+def open_row(manifest: Manifest, row: int, verify_all: bool = False) -> OpenSegment:
+    """A stored row's checksums are verified as it is read, or with `verify_all`, at once."""
+    checksums = stored_checksums(manifest, row)
+    wanted = manifest.segment(row)
+    return OpenSegment(wanted) if checksums is None else CheckedSegment(wanted, checksums, verify_all)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +73,7 @@ class _Decoded:
 class Reader:
     """In training, windows are random and another row stands in for an unreadable one, so batches stay full.
     In evaluation, windows are central and an unreadable row is left out.
+    With `headers_only`, a batch has the same clips and lengths, but no pixels and no sound.
     """
 
     manifest: Manifest
@@ -73,6 +82,7 @@ class Reader:
     seed: int
     training: bool
     workers: Workers
+    headers_only: bool = False
 
     def read(self, job: Job, packing: Packing | None = None) -> Read:
         skipped: list[tuple[str, str]] = []
@@ -108,30 +118,49 @@ class Reader:
     def _decode(self, row: int, random: np.random.Generator, packing: Packing | None) -> _Decoded:
         # Drawn first, so that a row which fails uses as much of the generator as one which is banned.
         place, speech_draw, seed = random.random(), random.random(), int(random.integers(2**63))
-        settings, wanted = self.settings, self.manifest.segment(row)
-        with self.workers.reading(row, wanted.video), OpenSegment(wanted) as segment:
+        settings = self.settings
+        video = self.manifest.segment(row).video
+        indexed_sound = self.manifest.cell(row, "shard_has_sound") if self.headers_only else None
+        with self.workers.reading(row, video), self._open(row, from_index=indexed_sound is not None) as segment:
             start, end = segment.window(settings.window_seconds, place if self.training else 0.5)
+            has_sound = self.needs.sound and (segment.sound is not None if indexed_sound is None else indexed_sound)
+            if self.needs.sound_required and not has_sound:
+                raise MediaError(video, "it has no sound, and its row names no audio file")
+            samples = max(round((end - start) * settings.sample_rate), 1) if has_sound else 0
+            info = self._describe(ClipInfo(row, seed, samples), segment, start, end)
             late = settings.middle_frames * (end - start) / settings.num_frames / 2
-            times, packed, unfit = segment.frame_times(start + late, end + late, settings.num_frames), None, None
+            times = segment.frame_times(start + late, end + late, settings.num_frames)
+            if self.headers_only:
+                return _Decoded(info, np.empty((len(times), 3, 0, 0), np.uint8), None, None)
+            packed = unfit = None
             try:
                 packed = packing and packing.pack(segment, times, settings)
             except dali.Unfit as error:
                 unfit = str(error)
             frames = packed or segment.frames(times, canvas_of(settings))
-            waveform = segment.waveform(start, end, settings.sample_rate) if self.needs.sound else None
-            cues = self.manifest.cues(row) if self.needs.text_columns else None
-        if waveform is None and self.needs.sound_required:
-            raise MediaError(wanted.video, "it has no sound, and its row names no audio file")
-        origin = self.manifest.source(row), 0.0 if segment.is_still else round(self.manifest.source_time(row, start), 3)
-        info = ClipInfo(row, seed, 0, cells=self.manifest.cells(row), origin=origin)
-        if columns := self.needs.text_columns:
-            if (text := own_text(info, columns, self.training)) is None and cues is None and self.needs.text_required:
-                raise MediaError(wanted.video, f"it has no captions, and its row no {' or '.join(columns)}")
-            info = with_text(info, text, cues, (segment.start, segment.end), (start, end))
+            waveform = segment.waveform(start, end, settings.sample_rate) if has_sound else None
         if waveform is not None:
             speech = speech_spans(waveform, settings.sample_rate) if speech_draw < settings.speech_probability else []
             info = dataclasses.replace(info, samples=len(waveform), speech=tuple(speech))
         return _Decoded(info, frames, waveform, unfit)
+
+    def _open(self, row: int, from_index: bool) -> OpenSegment:
+        return IndexedSegment(self.manifest.segment(row)) if from_index else open_row(self.manifest, row)
+
+    def _describe(self, info: ClipInfo, segment: OpenSegment, start: float, end: float) -> ClipInfo:
+        """With the row's cells, and the text of the window from `start` to `end`."""
+        row = info.row
+        time = 0.0 if segment.is_still else round(self.manifest.source_time(row, start), 3)
+        info = dataclasses.replace(info, cells=self.manifest.cells(row), origin=(self.manifest.source(row), time))
+        columns = self.needs.text_columns
+        if not columns:
+            return info
+        cues = self.manifest.cues(row)
+        text = own_text(info, columns, self.training)
+        if text is None and cues is None and self.needs.text_required:
+            reason = f"it has no captions, and its row no {' or '.join(columns)}"
+            raise MediaError(self.manifest.segment(row).video, reason)
+        return with_text(info, text, cues, (segment.start, segment.end), (start, end))
 
     def _collate(self, job: Job, decoded: dict[int, _Decoded], skipped: list[tuple[str, str]]) -> Batch:
         places = {position: place for place, position in enumerate(decoded)}  # the job's own clips come first
@@ -144,6 +173,8 @@ class Reader:
             infos.append(dataclasses.replace(clip.info, partner=places[partner] if is_other_video else None))
 
         frame_counts = [len(clip.frames) for clip in decoded.values()]
+        if self.headers_only:
+            return Batch(infos, torch.empty(0), frame_counts, torch.empty(0), skipped, self.settings.num_frames)
         size = self.settings.frame_height, self.settings.frame_width
         video = _zeros((len(decoded), max(frame_counts, default=1), 3, *size), torch.uint8)
         waveforms = _zeros((len(own), max((info.samples for info in infos), default=0)), torch.float32)
@@ -160,4 +191,10 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = int(np.prod(shape)) * dtype.itemsize
     if torch.utils.data.get_worker_info() is None or size == 0:
         return torch.zeros(shape, dtype=dtype)
-    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size)).view(shape)  # new pages are zero
+    try:
+        storage = torch.UntypedStorage._new_shared(size)  # new pages are zero
+    except RuntimeError as error:
+        if "No space left" not in str(error):
+            raise
+        raise DataError(SMALL_SHM) from error
+    return torch.empty(0, dtype=dtype).set_(storage).view(shape)

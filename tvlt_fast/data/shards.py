@@ -1,17 +1,23 @@
-"""Reading prepared shards: WebDataset tar files of small videos, and their index. docs/data.md has the format."""
+"""Reading prepared shards: WebDataset tar files of small videos, and their index. docs/shards.md has the format."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet
 
+from .. import files
 from ..batch import ClipSettings
 from ..errors import DataError
-from .manifest import Manifest
+from .manifest import STORED_COLUMNS, Manifest
+from .tables import ROW
 
-FORMAT_VERSION = 1
-PLAN_FILE, INDEX_FILE = "shards.json", "index.parquet"
+FORMAT_VERSION = 2
+PLAN_FILE, INDEX_FILE, SKIPPED_FILE = "shards.json", "index.parquet", "skipped.jsonl"
+VERSION_1_INDEX_FILE = "index-1.parquet"  # kept on repairing, as it is how the runs of that version know their data
 FRAME_FIELDS = ("frame_height", "frame_width", "letterbox")
 
 
@@ -24,6 +30,8 @@ def read_plan(folder: Path) -> dict[str, Any]:
         plan = json.loads((folder / PLAN_FILE).read_bytes())
         if (version := plan["format_version"]) > FORMAT_VERSION:
             raise DataError(f"{folder} has format version {version}; upgrade tvlt-fast to read it")
+        if not plan.keys() >= {"window_samples", "frames_a_window", *FRAME_FIELDS}:
+            raise ValueError("it lacks the settings")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{folder / PLAN_FILE} is damaged, or was not written by `tvlt-fast prepare`") from error
     return plan
@@ -33,7 +41,23 @@ def open_shards(folder: Path) -> Manifest:
     read_plan(folder)
     if not (folder / INDEX_FILE).exists():
         raise DataError(f"{folder} is only partly prepared; run the same `tvlt-fast prepare` again to finish it")
-    return Manifest.read(folder / INDEX_FILE)
+    return read_index(folder / INDEX_FILE)
+
+
+def read_index(path: Path) -> Manifest:
+    """As it was written: its columns were checked and tidied when the source was read."""
+    try:
+        table = pyarrow.parquet.read_table(path, page_checksum_verification=True)
+        table.select(["video", "source_video", *STORED_COLUMNS])
+    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+        raise DataError(f"{path} is damaged; the same `tvlt-fast prepare` writes it again") from error
+    table = table.append_column(ROW, pa.array(np.arange(1, len(table) + 1)))
+    return Manifest(str(path), path.parent.absolute(), table)
+
+
+def skipped_sources(folder: Path) -> list[str]:
+    """The file of each row that `prepare` left out."""
+    return [str(row.get("file")) for row in files.read_json_lines(folder / SKIPPED_FILE)]
 
 
 def check_serves(manifest: Manifest, settings: ClipSettings) -> None:

@@ -8,6 +8,7 @@ from ..errors import MediaError
 from ..media.picture import Canvas
 from ..media.segment import OpenSegment, consecutive_windows
 from .manifest import Manifest
+from .reader import open_row
 from .workers import Workers, still_alive
 
 PIECE_SECONDS = 30
@@ -43,7 +44,7 @@ def survey(manifest: Manifest, workers: int, decode: bool, captions: bool = Fals
 def _examine(manifest: Manifest, row: int, pool: Workers, decode: bool, captions: bool) -> Finding:
     wanted = manifest.segment(row)
     try:
-        with pool.reading(row, wanted.video), OpenSegment(wanted) as segment:
+        with pool.reading(row, wanted.video), open_row(manifest, row, verify_all=decode) as segment:
             if not decode or segment.is_still:
                 segment.frames(segment.frame_times(segment.start, segment.end, 1), THUMBNAIL)
             for start, end in consecutive_windows(segment.start, segment.end, PIECE_SECONDS) if decode else []:
