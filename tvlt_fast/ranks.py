@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -31,16 +32,23 @@ class Ranks:
     def sum_(self, tensor: Tensor) -> Tensor:
         """In place. Host tensors travel by gloo, so summing them does not wait for the GPU."""
         if self.count > 1:
-            dist.all_reduce(tensor)
+            with _reporting_lost_ranks():
+                work = dist.all_reduce(tensor, async_op=True)
+                began = time.perf_counter()
+                while tensor.is_cpu and not work.is_completed():  # unlike `wait`, this lets a signal's handler run
+                    time.sleep(min((time.perf_counter() - began) / 20, 0.05))
+                work.wait()
         return tensor
 
-    def any(self, flag: bool) -> bool:
-        return bool(self.sum_(torch.tensor(int(flag)))) if self.count > 1 else flag
+    def barrier(self) -> None:
+        """Of the hosts only."""
+        self.sum_(torch.zeros(1))
 
     def gather(self, value: Result) -> list[Result]:
         values: list[Any] = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value)
+            with _reporting_lost_ranks():
+                dist.all_gather_object(values, value)
         return values
 
     def everyones(self, rows: Tensor) -> tuple[Tensor, int]:
@@ -72,11 +80,22 @@ class Ranks:
         return asked if asked >= 0 else min(max(cores - 1, 1), 32 if self.device.type == "cuda" else 4)
 
 
+@contextlib.contextmanager
+def _reporting_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"another rank has stopped or cannot be reached; its own messages say why ({cause})") from error
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format))
-        return tensor
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        with _reporting_lost_ranks():
+            dist.all_reduce(total)
+        return total
 
     backward = forward  # type: ignore[assignment]
 

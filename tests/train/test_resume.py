@@ -138,7 +138,7 @@ def snapshot(folder):
     ("change", "message"),
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"steps": 40}, "steps was 30 and is now 40"),
+        ({"steps": 29}, "steps was 30 and is now 29"),
         ({"depth": 2}, "depth was 1"),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..errors import TvltError
-from .printing import ConsoleHandler
+from .printing import ConsoleHandler, printable
 
 # Each is imported only when it is asked for, so that `doctor` needs no media library and --help no torch.
 COMMANDS = {
@@ -43,7 +43,16 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TvltError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
+        except click.ClickException as error:
+            error.message = printable(error.message)  # type: ignore[misc]
+            raise
+        except BrokenPipeError:  # which click ends quietly on
+            raise
+        except OSError as error:
+            raise click.ClickException(printable(str(error))) from error
+        except MemoryError as error:
+            raise click.ClickException("the host's memory ran out") from error
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

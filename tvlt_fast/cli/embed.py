@@ -6,10 +6,10 @@ from typing import Any
 import click
 import numpy as np
 
-from .. import files as writing
+from .. import outputs
 from ..train.infer import embed
-from .options import check_out, given, inference_options
-from .printing import warn_skipped
+from .options import check_suffix, given, inference_options
+from .printing import printable, warn_skipped
 
 
 @click.command("embed")
@@ -22,7 +22,8 @@ from .printing import warn_skipped
 def command(weights: str, files: tuple[str, ...], out: str | None, **flags: Any) -> None:
     """The embedding of each of FILES: videos, images, folders or manifests. Exits with 1 if any is unreadable."""
     if out:
-        check_out(out, (".npz", ".npy"), files)
+        check_suffix(out, (".npz", ".npy"))
+        outputs.check_replaceable(Path(out), outputs.is_embeddings, [weights, *files])
     results = embed(weights, files, **given(flags))
     warn_skipped(results.skipped)
     if not out:
@@ -32,10 +33,6 @@ def command(weights: str, files: tuple[str, ...], out: str | None, **flags: Any)
         vectors = np.stack([row["embedding"] for row in results.rows])
         if results.skipped and out.endswith(".npy"):  # its rows would no longer line up with the files
             out = str(Path(out).with_suffix(".readable.npz"))
-            click.echo(f"As some files were skipped, the rest go to {out}, with their names.", err=True)
-        with writing.reporting(Path(out)), writing.atomically(Path(out)) as partial, partial.open("wb") as file:
-            if out.endswith(".npy"):
-                np.save(file, vectors)
-            else:
-                np.savez(file, files=[row["file"] for row in results.rows], embeddings=vectors)
+            click.echo(printable(f"As some files were skipped, the rest go to {out}, with their names."), err=True)
+        outputs.write_embeddings(Path(out), [row["file"] for row in results.rows], vectors)
     sys.exit(1 if results.skipped else 0)

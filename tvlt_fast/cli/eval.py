@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .. import files
+from .. import files, outputs
 from ..train.evaluate import evaluate
 from .options import data_option, given, inference_options, json_option
 from .printing import print_table, warn_skipped
@@ -15,29 +15,35 @@ from .printing import print_table, warn_skipped
 @click.command("eval")
 @click.argument("run")
 @data_option
-@click.option("--split", type=click.Choice(["train", "val", "test", "all"]), help="by default test, else val, else all")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "val", "test", "all"]),
+    help="by default test, else val or the rows that the run held out, else all",
+)
 @click.option("--submission", metavar="FILE", help="where vqa's answers go; by default a new file in RUN")
 @json_option
 @inference_options
 def command(run: str, data: str, split: str | None, submission: str | None, as_json: bool, **flags: Any) -> None:
     """Score RUN, or one of its checkpoints, on the task that it was trained for."""
-    folder = Path(submission).parent if submission else Path(run) if Path(run).is_dir() else Path()
-    if submission and not folder.is_dir():
-        raise click.ClickException(f"{folder} is not a folder")
+    if submission:
+        outputs.check_replaceable(Path(submission), outputs.is_submission, [run, data])
     scores = evaluate(run, data, split, **given(flags))
     if os.environ.get("RANK", "0") != "0":
         return
     warn_skipped(scores.skipped)
     results: dict[str, Any] = scores.metrics | {"scored": scores.scored, "skipped": len(scores.skipped)}
+    results |= {"split": scores.split, "training_rows": scores.training_rows}
     try:
         if scores.submission:
             text = json.dumps(scores.submission)
+            folder = Path(run) if Path(run).is_dir() else Path()
             path = Path(submission or folder / f"submission-{zlib.crc32(text.encode()):08x}.json")
-            with files.reporting(path):
-                files.write_text(path, text)
+            outputs.write_submission(path, text)
             results["submission"] = str(path)
     finally:
         if as_json:
             click.echo(json.dumps(files.json_safe(results)))
         else:
-            print_table(["metric", "value"], results.items())
+            print_table(
+                ["metric", "value"], ((name, "unknown" if value is None else value) for name, value in results.items())
+            )

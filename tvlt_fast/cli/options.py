@@ -1,7 +1,6 @@
 """Flags made from recipe fields."""
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -50,11 +49,6 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def check_out(out: str, suffixes: tuple[str, ...], inputs: Iterable[str]) -> None:
-    """Before the work is done, not after."""
+def check_suffix(out: str, suffixes: tuple[str, ...]) -> None:
     if not out.endswith(suffixes):
         raise click.ClickException(f"--out must end in {' or '.join(suffixes)}")
-    if not Path(out).parent.is_dir() or Path(out).is_dir():
-        raise click.ClickException(f"--out {out} must be a file in a folder that exists")
-    if any(Path(each).resolve() == Path(out).resolve() for each in inputs):
-        raise click.ClickException(f"--out {out} is one of the inputs")

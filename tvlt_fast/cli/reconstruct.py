@@ -1,12 +1,13 @@
+import itertools
 from pathlib import Path
 from typing import Any
 
 import click
-import PIL.Image
 
-from .. import files
+from .. import outputs
+from ..data.source import open_inputs
 from ..train.infer import reconstruct
-from .options import check_out, given, inference_options, recipe_options
+from .options import check_suffix, given, inference_options, recipe_options
 
 
 @click.command("reconstruct")
@@ -17,7 +18,8 @@ from .options import check_out, given, inference_options, recipe_options
 @inference_options
 def command(weights: str, file: str, out: str, **flags: Any) -> None:
     """Draw the middle of FILE three times, as frames and as a spectrogram: original, masked and reconstructed."""
-    check_out(out, (".png",), [file])
-    picture = reconstruct(weights, file, **given(flags))
-    with files.reporting(Path(out)), files.atomically(Path(out)) as partial:
-        PIL.Image.fromarray(picture.permute(1, 2, 0).numpy()).save(partial, "PNG")
+    check_suffix(out, (".png",))
+    (rows,) = open_inputs(file)
+    pictures = (rows.segment(row).video for row in range(len(rows)))
+    outputs.check_replaceable(Path(out), outputs.is_picture, itertools.chain([weights, file], pictures))
+    outputs.write_picture(Path(out), reconstruct(weights, file, **given(flags)).permute(1, 2, 0).numpy())

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ..train.loop import train
+from ..train.launch import train
 from ..train.presets import RECIPES
 from ..train.recipes import Recipe
 from .options import data_option, given, recipe_options
@@ -14,8 +14,9 @@ from .printing import messages, progress_bar
 @click.argument("recipe")
 @data_option
 @click.option("--out", "run", required=True, metavar="RUN", help="the run's folder")
+@click.option("--accept-changed-data", is_flag=True, help="carry on even though good training rows have changed")
 @recipe_options()
-def command(recipe: str, data: str, run: str, **flags: Any) -> None:
+def command(recipe: str, data: str, run: str, accept_changed_data: bool, **flags: Any) -> None:
     """Train RECIPE, a name or a TOML file; flags override its fields. Repeat the command to carry on with a run."""
     chosen = Recipe.load(recipe, **given(flags))
     steps, bar = chosen.training.steps, progress_bar()
@@ -33,7 +34,7 @@ def command(recipe: str, data: str, run: str, **flags: Any) -> None:
                 messages.print(f"step {row['step']}/{steps}  {status}", soft_wrap=True)
 
     try:
-        outcome = train(chosen, data, run, report)
+        outcome = train(chosen, data, run, report, accept_changed_data)
     finally:
         bar.stop()
     if outcome.stopped_by:

@@ -75,10 +75,12 @@ class Pretrain(Retrieval):
         return self.validate(rows)
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        if self.model.decoder is None:
-            return {}
+        return {"reconstruction": self.draw(batch)} if self.settings.reconstruction_weight else {}
+
+    def draw(self, batch: Batch) -> Tensor:
+        """The first clip's reconstruction."""
         first = dataclasses.replace(batch, clips=batch.clips[:1], waveforms=batch.waveforms[:1])
-        return {"reconstruction": draw_reconstruction(self.model, *self._masked(*self.model.inputs_of(first), first))}
+        return draw_reconstruction(self.model, *self._masked(*self.model.inputs_of(first), first))
 
     def _masked(
         self, language: Language, video: Patches, batch: Batch

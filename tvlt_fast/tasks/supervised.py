@@ -35,6 +35,7 @@ class LabelSettings(Settings):
 
 class Supervised(Task):
     idle_parts = ("matching_head.",)
+    counts_every_clip = True
     fixed_labels: ClassVar[tuple[str, ...]] = ()
     has_classifier: ClassVar[bool] = True
     scores_unlabelled: ClassVar[bool] = False  # whether a row without a label may be scored, for a submission

@@ -40,6 +40,7 @@ class Task(abc.ABC):
     models: ClassVar[tuple[str, ...]] = ("tvlt",)
     idle_parts: ClassVar[tuple[str, ...]] = ()  # of the model, which weights may therefore lack
     contrasts_clips: ClassVar[bool] = False  # each clip's loss depends on all the others of its step
+    counts_every_clip: ClassVar[bool] = False  # each term has one item a clip, so its count is known without reading
 
     clips: ClipSettings  # set by `fit`
 

@@ -1,20 +1,26 @@
 """A run's checkpoints: written whole or not at all, verified before use, and pruned."""
 
+import collections
+import contextlib
+import itertools
 import json
 import logging
 import math
-import zlib
+import os
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from .. import files
+from .. import checksums, files
+from ..checksums import STATE_FILE
 from ..errors import RunError
 from ..models import weights
 
-STATE_FILE, OPTIMISER_FILE = "state.json", "optimiser.safetensors"
+OPTIMISER_FILE = "optimiser.safetensors"
+BEST_LINK = "best"
+WEIGHT_FILES = (weights.TENSOR_FILE, weights.TOKENIZER_FILE, weights.CONFIG_FILE)
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -26,10 +32,13 @@ def save(run: Path, model: Any, recipe: dict[str, Any], optimiser: dict[str, Ten
     with files.atomically(folder) as partial:
         model.save_pretrained(partial, recipe=recipe)
         weights.save_tensors(optimiser, partial / OPTIMISER_FILE)
-        checksums = {path.name: _checksum(path) for path in sorted(partial.iterdir())}
-        document = {"format_version": weights.FORMAT_VERSION, **state, "crc32": checksums}
-        (partial / STATE_FILE).write_text(json.dumps(document, indent=2) + "\n")
+        crc32 = {path.name: checksums.crc32(path) for path in sorted(partial.iterdir())}
+        write_state(partial, {"format_version": weights.FORMAT_VERSION, **state, "crc32": crc32})
     return folder
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    files.write_text(folder / STATE_FILE, json.dumps(state, indent=2) + "\n")
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -49,8 +58,8 @@ def latest_whole(run: Path) -> Path | None:
             continue
         for path, problem in damaged.items():
             logger.warning("%s is damaged (%s); carrying on from %s", path, problem, folder.name)
-            files.remove(aside := path.with_name(f"{path.name}.damaged"))
-            path.rename(aside)
+            names = (path.with_name(path.name + ".damaged" * times) for times in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
         return folder
     if damaged:
         problems = "; ".join(f"{path.name}: {problem}" for path, problem in damaged.items())
@@ -58,31 +67,52 @@ def latest_whole(run: Path) -> Path | None:
     return None
 
 
+def readable_states(run: Path) -> dict[Path, dict[str, Any]]:
+    states = {}
+    for folder in weights.checkpoints_of(run):
+        with contextlib.suppress(OSError, ValueError):
+            states[folder] = read_state(folder)
+    return states
+
+
 def prune(run: Path, keep: int) -> None:
-    """Keep the latest few, and the one with the lowest validation loss, which `best` then links to."""
-    folders, losses = weights.checkpoints_of(run), {}
-    for folder in folders:
-        try:
-            losses[folder] = read_state(folder)["validation_loss"]
-        except (OSError, ValueError, KeyError):
-            continue
-    scored = {folder: loss for folder, loss in losses.items() if loss is not None and math.isfinite(loss)}
-    best = min(scored, key=scored.__getitem__, default=None)
-    if best is not None:
-        link = run / f".best{files.PARTIAL}"
-        link.unlink(missing_ok=True)
-        try:
-            link.symlink_to(best.relative_to(run))
-            link.replace(run / "best")
-        except OSError:  # some network and FAT drives have no links
-            logger.info("The best checkpoint is %s", best)
-    for folder in folders[:-keep]:
-        if folder != best:  # renamed first, so that a crash leaves no half of a checkpoint under its name
+    """Keep the latest few, and the one with the lowest validation loss, which `best` then links to.
+
+    Losses compare only on the same rows, so each earlier set of validation rows keeps its own best.
+    """
+    states = readable_states(run)
+    losses: dict[int, dict[Path, float]] = collections.defaultdict(dict)
+    for folder, state in states.items():
+        loss = state.get("validation_loss")
+        if loss is not None and math.isfinite(loss):
+            losses[state.get("validation_set", 0)][folder] = loss
+    bests = [min(scored, key=scored.__getitem__) for _, scored in sorted(losses.items())]
+    if bests:
+        _link_best(run, bests[-1])
+    for folder in weights.checkpoints_of(run)[:-keep]:
+        has_other_files = bool(set(os.listdir(folder)) - {STATE_FILE, OPTIMISER_FILE, *WEIGHT_FILES})
+        if folder not in bests and not has_other_files:
+            # Renamed first, so that a crash leaves no half of a checkpoint under its name.
             files.remove(folder.rename(folder.with_name(f".{folder.name}{files.PARTIAL}")))
+
+
+def _link_best(run: Path, best: Path) -> None:
+    name = run / BEST_LINK
+    is_ours = name.is_symlink() and name.readlink().parent == Path(weights.CHECKPOINTS)
+    if is_ours or not os.path.lexists(name):
+        link = run / f".{BEST_LINK}{files.PARTIAL}"
+        link.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # some network and FAT drives have no links
+            link.symlink_to(best.relative_to(run))
+            link.replace(name)
+            return
+    logger.info("The best checkpoint is %s", best)
 
 
 def clear_partial(run: Path) -> None:
     for path in run.glob(f"{weights.CHECKPOINTS}/.step-*{files.PARTIAL}"):
+        files.remove(path)
+    for path in run.glob(f"{weights.CHECKPOINTS}/step-*/.{STATE_FILE}{files.PARTIAL}"):
         files.remove(path)
 
 
@@ -93,16 +123,6 @@ def _damage(folder: Path) -> str | None:
             raise RunError(f"{folder} has format version {state['format_version']}; upgrade tvlt-fast to resume it")
         if state["step"] != int(folder.name.removeprefix("step-")):
             return f"{STATE_FILE} is of another step"
-        return next(
-            (f"{name} has changed" for name, crc in state["crc32"].items() if _checksum(folder / name) != crc), None
-        )
+        return checksums.find_damage(folder)
     except (OSError, ValueError, KeyError, TypeError) as error:
         return f"{type(error).__name__}: {error}"
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

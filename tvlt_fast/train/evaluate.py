@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..data.manifest import Manifest
-from ..data.source import open_source, rows_to_score
+from ..data.source import open_source
 from ..errors import DataError, WeightsError
 from ..models import weights
 from ..ranks import Ranks, joined
 from ..tasks import Task
 from .recipes import Recipe, migrated
 from .rows import Rows, check_labels
+from .scored_rows import choose_rows
 from .step import autocast
 
 
@@ -27,6 +28,8 @@ class Scores:
     skipped: list[tuple[str, str]]  # each row that could not be read: its file, and why
     submission: list[dict[str, Any]]  # for an evaluation server, where the task has one and the rows have ids
     pictures: dict[str, Tensor]
+    split: str = "val"  # or "test", "train" or "all"
+    training_rows: int | None = 0  # how many of the rows show a video that the run trained on; None if unknown
 
 
 @contextlib.contextmanager
@@ -48,7 +51,7 @@ def score(task: Task, recipe: Recipe, manifest: Manifest, ranks: Ranks, measure:
         pictures = task.pictures(rows.first_batch) if rows.first_batch else {}
     skipped = [each for part in ranks.gather(rows.skipped) for each in part]
     if len(skipped) == len(manifest):
-        raise DataError(f"{manifest.name}: no held-out row is readable, such as {': '.join(skipped[0])}")
+        raise DataError(f"{manifest.name}: no row to be scored is readable, such as {': '.join(skipped[0])}")
     return Scores(metrics, len(manifest) - len(skipped), skipped, task.submission, pictures)
 
 
@@ -69,10 +72,12 @@ def trained(source: str | os.PathLike, recipe: str | None = None, **overrides: A
 def evaluate(run: str | os.PathLike, data: str | os.PathLike, split: str | None = None, **overrides: Any) -> Scores:
     """What `tvlt-fast eval` does. Keywords override the run's recipe fields, or give its `recipe`."""
     recipe, task = trained(run, **overrides)
-    rows = rows_to_score(open_source(data), split)
+    chosen = choose_rows(run, open_source(data), split)
+    rows = chosen.rows
     check_labels(task, rows, training=False)
     with joined(recipe.training.device) as ranks:
         scores = score(task, recipe, rows, ranks, task.score)
     if not scores.metrics and not scores.submission:
         raise DataError(f"{rows.name} has neither answers to score nor a question_id column; use `tvlt-fast predict`")
-    return scores
+    chosen.announce()
+    return dataclasses.replace(scores, split=chosen.split, training_rows=chosen.training_rows)

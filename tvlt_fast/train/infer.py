@@ -1,6 +1,7 @@
 """Using trained weights on new files: predictions, search, embeddings and reconstructions."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,11 +17,13 @@ from ..media.clip import load_central_waveform
 from ..models import weights
 from ..ranks import Ranks, pick_device
 from ..tasks import Task
+from ..tasks.pretrain import Pretrain
 from ..tasks.ranking import Ranking
 from .evaluate import inferring, trained
 from .recipes import Recipe
 from .rows import Rows
 
+logger = logging.getLogger("tvlt_fast")
 Source = str | os.PathLike
 Record = dict[str, Any]
 
@@ -60,7 +63,8 @@ def embed(source: Source, files: Source | Sequence[Source], **overrides: Any) ->
     def states(rows: Rows) -> Iterable[tuple[ClipInfo, Record]]:
         return ((clip, {"embedding": state.numpy()}) for clip, state in rows.averaged(task.model.embed_clips))
 
-    return _collect(task, recipe, open_inputs(files), states)
+    frames_only = _leaves_out_sound(source, task, ("audio_embedding.",))
+    return _collect(task, recipe, open_inputs(files), states, frames_only)
 
 
 def search(run: Source, query: Source, data: Source, top: int = 10, **overrides: Any) -> Results:
@@ -90,16 +94,34 @@ def search(run: Source, query: Source, data: Source, top: int = 10, **overrides:
 def reconstruct(source: Source, file: Source, **overrides: Any) -> Tensor:
     """What `tvlt-fast reconstruct` draws, for the file's central window: uint8 [3, height, width]."""
     recipe, task = _any_weights(source, overrides)
-    missing, device = task.model.load_report.missing, pick_device(recipe.training.device)
-    if recipe.task_name != "pretrain" or any(name.startswith("decoder.transformer") for name in missing):
+    if not isinstance(task, Pretrain) or not _has_trained_decoder(source, task):
         raise WeightsError(f"{source} has no trained decoder; reconstruct needs pretrained TVLT or MAE weights")
-    rows = Rows(task, recipe, open_inputs(file)[0], Ranks(device))
-    with inferring(task, recipe, device):
+    frames_only = _leaves_out_sound(source, task, ("audio_embedding.", "decoder."))
+    rows = Rows(task, recipe, open_inputs(file)[0], Ranks(pick_device(recipe.training.device)), frames_only)
+    with inferring(task, recipe, rows.ranks.device):
         if (batch := next(rows.clips(), None)) is None:
             raise DataError(": ".join(rows.skipped[0]))
-        if not (pictures := task.pictures(batch)):
-            raise WeightsError(f"{source} has no decoder")
-    return pictures["reconstruction"]
+        return task.draw(batch)
+
+
+def _has_trained_decoder(source: Source, task: Pretrain) -> bool:
+    """For the frames, at least."""
+    missing = [name for name in task.model.load_report.missing if name.startswith("decoder.") and "audio" not in name]
+    was_idle = weights.read(source).document.get("recipe", {}).get("reconstruction_weight") == 0
+    return task.model.decoder is not None and not was_idle and not any(map(_is_learned, missing))
+
+
+def _is_learned(name: str) -> bool:
+    """Image weights lack only the embeddings of time and modality, which start near zero."""
+    return name.startswith("decoder.transformer") or name.endswith(("weight", "bias"))
+
+
+def _leaves_out_sound(source: Source, task: Task, parts: tuple[str, ...]) -> bool:
+    """Whether these parts lack their audio tensors, as in ImageNet MAE. Sound would then come out as noise."""
+    lacks = any(name.startswith(parts) and "audio" in name for name in task.model.load_report.missing)
+    if lacks:
+        logger.warning("%s was not trained on sound, so only the frames are used", source)
+    return lacks
 
 
 def _any_weights(source: Source, overrides: dict[str, Any]) -> tuple[Recipe, Task]:

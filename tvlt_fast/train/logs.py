@@ -1,6 +1,7 @@
 """metrics.jsonl, skipped.jsonl and TensorBoard. A resumed run first drops what came after its checkpoint."""
 
-import json
+import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -8,44 +9,65 @@ from torch import Tensor
 
 from .. import files
 
-METRICS_FILE, SKIPPED_FILE = "metrics.jsonl", "skipped.jsonl"
+METRICS_FILE, SKIPPED_FILE, BOARD_FOLDER = "metrics.jsonl", "skipped.jsonl", "tensorboard"
 
 
 class Logs:
+    """Every write is done by the time its call returns, so a full disk is an error there and not in some thread."""
+
     def __init__(self, run: Path, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only the leader needs it
+        # Slow to import, and only the leader needs them.
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
+        from torch.utils.tensorboard import summary
 
         self.run = run
-        for name in (METRICS_FILE, SKIPPED_FILE):
-            files.write_text(run / name, "".join(_line(row) for row in read_rows(run / name) if row["step"] <= step))
-        self._board = SummaryWriter(str(run / "tensorboard"), purge_step=step + 1)
-
-    def close(self) -> None:
-        self._board.close()
+        self._event = Event
+        self._record_writer = RecordWriter
+        self._summary = summary
+        metrics = self._keep_until(METRICS_FILE, step)
+        self._last_row = metrics[-1] if metrics else {}
+        self.unreadable = {str(row.get("file")) for row in self._keep_until(SKIPPED_FILE, step)}
+        (run / BOARD_FOLDER).mkdir(exist_ok=True)
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._board = run / BOARD_FOLDER / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+        # A new session hides the earlier events from its step on.
+        self._add_events(step + 1, [{"file_version": "brain.Event:2"}, {"session_log": {"status": SessionLog.START}}])
 
     def metrics(self, row: dict[str, Any]) -> None:
-        self._append(METRICS_FILE, [row])
-        for name, value in row.items():
-            if name != "step":
-                self._board.add_scalar(name, value, row["step"])
+        """More about the last row's step, as from a validation, joins that row."""
+        is_same_step = self._last_row.get("step") == row["step"]
+        whole = self._last_row | row if is_same_step else row
+        with (self.run / METRICS_FILE).open("r+b") as file:
+            file.seek(-len(files.json_lines([self._last_row])) if is_same_step else 0, os.SEEK_END)
+            file.write(files.json_lines([whole]).encode())
+            file.truncate()
+        self._last_row = whole
+        scalars = (self._summary.scalar(name, value) for name, value in row.items() if name != "step")
+        self._add_events(row["step"], [{"summary": scalar} for scalar in scalars])
 
     def skipped(self, step: int, reasons: dict[str, str]) -> None:
-        self._append(SKIPPED_FILE, [{"step": step, "file": path, "reason": reason} for path, reason in reasons.items()])
+        rows = ({"step": step, "file": path, "reason": reason} for path, reason in reasons.items())
+        with (self.run / SKIPPED_FILE).open("a", encoding="utf-8") as file:
+            file.write(files.json_lines(rows))
 
     def pictures(self, step: int, pictures: dict[str, Tensor]) -> None:
-        for name, picture in pictures.items():
-            self._board.add_image(name, picture, step)
-        self._board.flush()
+        images = (self._summary.image(name, picture, dataformats="CHW") for name, picture in pictures.items())
+        self._add_events(step, [{"summary": image} for image in images])
 
-    def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
-        with (self.run / name).open("a", encoding="utf-8") as file:
-            file.writelines(map(_line, rows))
+    def flush(self) -> None:
+        """To disk, so that a checkpoint which survives a power cut has its rows."""
+        for name in (METRICS_FILE, SKIPPED_FILE):
+            files.flush(self.run / name)
 
+    def _keep_until(self, name: str, step: int) -> list[dict[str, Any]]:
+        rows = files.read_json_lines(self.run / name)
+        rows = [row for row in rows if isinstance(row.get("step"), int) and row["step"] <= step]
+        files.write_text(self.run / name, files.json_lines(rows))
+        return rows
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """A crash can leave the last line without its end; it is dropped."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()] if path.exists() else []
-
-
-def _line(row: dict[str, Any]) -> str:
-    return json.dumps(files.json_safe(row)) + "\n"
+    def _add_events(self, step: int, events: list[dict[str, Any]]) -> None:
+        with self._board.open("ab") as file:
+            writer = self._record_writer(file)
+            for fields in events:
+                writer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())

@@ -1,251 +1,241 @@
-"""The one training loop. It knows no model and no task."""
+"""The one training loop. It knows no model and no task.
 
-import collections
+However it ends, the leader first saves the last whole step. It needs no other rank for that, so a rank that is
+stopped or fails simply leaves, and the others find out at their next exchange.
+"""
+
 import contextlib
-import dataclasses
-import itertools
 import logging
-import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .. import files
-from ..batch import Batch
-from ..data.loader import load_batches
 from ..data.manifest import Manifest
-from ..data.sampling import share_out
-from ..data.shards import check_serves
-from ..data.source import open_source, split_for_training
 from ..errors import DataError, RunError
-from ..ranks import Ranks, joined
+from ..ranks import Ranks
+from ..tasks import Task
 from . import checkpoints, run_folder
 from .evaluate import score
-from .logs import SKIPPED_FILE, Logs, read_rows
+from .feed import Feed
+from .logs import SKIPPED_FILE, Logs
 from .meter import Meter
-from .micro_batch import training_micro_batch
 from .recipes import Recipe
-from .rows import check_labels
+from .run_folder import RunFolder, Start
 from .step import Stepper
-
-TOLERATED_FILES = 20  # so many may be unreadable however few there are
-TELLING_READS = 1000  # a share of fewer could be bad luck
+from .stopping import StopSignals
+from .unreadable import Unreadable
 
 logger = logging.getLogger("tvlt_fast")
-Report = Callable[[dict[str, Any]], None]
+Row = dict[str, Any]
+Report = Callable[[Row], None]
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    step: int  # the last one that is saved
-    stopped_by: signal.Signals | None = None
+class Stopped(Exception):
+    def __init__(self, step: int, received: signal.Signals) -> None:
+        self.step = step
+        self.signal = received
 
 
-def train(
-    recipe: Recipe, data: str | os.PathLike, run: str | os.PathLike, report: Report = lambda row: None
-) -> Outcome:
-    """What `tvlt-fast train` does: start a run, or carry on with it. The leader calls `report` after each step."""
-    run, settings = Path(run), recipe.training
-    with joined(settings.device) as ranks, contextlib.ExitStack() as held:
-        if settings.batch < ranks.count:
-            raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.count} ranks without a clip")
-        manifest = open_source(data)
-        check_serves(manifest, recipe.clips)
+class Loop:
+    logs: Logs  # the leader's
 
-        def claim() -> tuple[Path | None, bool]:
-            with run_folder.writing_to(run):
-                held.enter_context(files.exclusively(run, "training"))
-                return run_folder.claim(run, recipe, manifest.fingerprint()), run_folder.is_finished(run)
-
-        checkpoint, finished = ranks.by_leader(claim)
-        if finished:
-            logger.warning("%s has already finished its %d steps, and is left as it is", run, settings.steps)
-            return Outcome(settings.steps)
-        loop = _Loop(recipe, run, ranks, checkpoint, manifest, report)
-        held.callback(loop.close)
-        return loop.run_steps(held.enter_context(_stop_requests()))
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[signal.Signals]]:
-    """SIGTERM and Ctrl-C are noted, for the loop to act on between micro-batches."""
-    requests: list[signal.Signals] = []
-    wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {each: signal.signal(each, lambda number, _: requests.append(signal.Signals(number))) for each in wanted}
-    try:
-        yield requests
-    finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
-
-
-class _Loop:
     def __init__(
-        self, recipe: Recipe, run: Path, ranks: Ranks, checkpoint: Path | None, manifest: Manifest, report: Report
+        self,
+        recipe: Recipe,
+        task: Task,
+        ranks: Ranks,
+        folder: RunFolder,
+        start: Start,
+        training: Manifest,
+        validation: Manifest | None,
     ) -> None:
-        self.recipe, self.settings, self.run, self.ranks = recipe, recipe.training, run, ranks
-        self.report, self.checkpoint = report, checkpoint
-        training, validation = split_for_training(manifest, self.settings.validation_share, self.settings.seed)
+        self.recipe = recipe
+        self.settings = recipe.training
+        self.task = task
+        self.ranks = ranks
+        self.folder = folder
         self.training_rows = len(training)
-        labelled = training if manifest.has("split") else manifest  # a random hold-out could take a whole class
-        logger.info("%d rows to train on and %d held out, on %s", len(training), len(validation), ranks.device)
-        torch.manual_seed(self.settings.seed)  # every rank builds the same weights
-        self.task = recipe.load_task(checkpoint) if checkpoint else recipe.build_task(labelled.all_cells())
-        for rows in (training, validation):
-            check_labels(self.task, rows, training=True)
-        self.validation = validation.sample(self.settings.validation_rows)
-        self.micro_batch = training_micro_batch(recipe, self.task, ranks)
-        self.stepper = Stepper(self.task, self.settings, ranks)
-        self.step = self.saved_step = 0
-        if checkpoint:
-            self.stepper.load_state(checkpoints.read_optimiser(checkpoint))
-            self.step = self.saved_step = checkpoints.read_state(checkpoint)["step"]
+        self.validation = validation
+        self.validation_set = start.validation_set
+        self.checkpoint = start.checkpoint
+        self.stepper = Stepper(task, self.settings, ranks)
+        self.step = 0
+        self.owes_validation = False
+        if start.checkpoint:
+            state = checkpoints.read_state(start.checkpoint)
+            self.stepper.load_state(checkpoints.read_optimiser(start.checkpoint))
+            self.step = state["step"]
+            self.owes_validation = self._saves_at(self.step) and state["validation_loss"] is None
             logger.info("Carrying on from step %d", self.step)
-        self.logs: Logs | None = None
-        self.unreadable: set[str] = ranks.by_leader(self._open_logs)
-        self.newly_unreadable: dict[str, str] = {}
-        self.reads = self.failed_reads = 0
+        self.saved_step = self.step
+        self.feed = Feed(task, recipe, training, ranks, self.step)
         self.meter = Meter(self.stepper)
-        spans = (span for step in range(self.step, self.settings.steps) for span in self._spans(step))
-        workers, seed = ranks.loader_workers(self.settings.workers), self.settings.seed
-        self.batches = load_batches(
-            training,
-            spans,
-            recipe.clips,
-            self.task.needs,
-            seed=seed,
-            training=True,
-            workers=workers,
-            device=ranks.device,
-            decoder=self.settings.decoder,
-        )
+        self.signals = StopSignals()
+        self.unreadable = Unreadable(self._by_leader(self._open_folder))
+        if ranks.device.type == "cpu":  # a backward there can take minutes, and only Python code hears a signal
+            for parameter in self.stepper.parameters.values():
+                parameter.register_post_accumulate_grad_hook(lambda _: self.signals.check())
 
-    def close(self) -> None:
-        self.batches.close()
-        if self.logs:
-            self.logs.close()
+    def run(self, report: Report) -> None:
+        """Raises Stopped after a signal."""
+        with self.signals, contextlib.closing(self.feed):
+            try:
+                self._run_steps(report)
+            except BaseException as error:
+                self._save_after(error)
+                if self.signals.received:  # any error is then its doing: it also ends workers and other ranks
+                    raise Stopped(self.step, self.signals.received) from None
+                raise
 
-    def run_steps(self, stop: list[signal.Signals]) -> Outcome:
-        # A step's losses are divided by counts over all its clips, so all are decoded before it starts.
-        # One more is fetched as each is used, which keeps the workers busy and holds one step's worth.
-        ahead: collections.deque[Batch] = collections.deque()
-        per_step, first = len(self._spans(0)), self.step + 1
+    def _run_steps(self, report: Report) -> None:
+        if self.owes_validation:
+            self._validate()
+            self.meter.restart()
         while self.step < self.settings.steps:
-            while len(ahead) < per_step and not stop:
-                self._fetch(ahead)
-            if self.ranks.any(bool(stop)):  # before any rank enters a pass that needs the others
-                return self._stop(stop)
-            counts, is_whole = self.stepper.begin(ahead), True
-            seeds = np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank])
-            torch.manual_seed(seeds.generate_state(1)[0])  # so that dropout repeats itself in a resumed run
-            for _ in range(per_step):
-                batch = ahead.popleft()
-                self.newly_unreadable |= {path: why for path, why in batch.skipped if path not in self.unreadable}
-                self.reads += len(batch.clips) + len(batch.skipped)
-                self.failed_reads += len(batch.skipped)
-                self.stepper.accumulate(batch, counts)
-                self._fetch(ahead)
-                if stop and per_step > 1:
-                    is_whole = False
-                    break
-            if self.ranks.any(not is_whole):  # the unfinished step is dropped, and redone on resuming
-                return self._stop(stop)
-            self.stepper.finish(self.step)
-            self.step, self.meter.steps = self.step + 1, self.meter.steps + 1
-
-            saves = self.step % self.settings.save_every == 0 or self.step == self.settings.steps
-            row: dict[str, Any] = {"step": self.step}
-            if saves or self.step % self.settings.log_every == 0 or self.step == first == 1:
-                row |= self._log(counts, validate=saves)
+            saves = self._saves_at(self.step + 1)
+            logs = saves or (self.step + 1) % self.settings.log_every == 0 or self.step == 0
+            counts = self._train_step(logs)
+            row: Row = {"step": self.step}
+            if logs:
+                row |= self._log(counts)
                 if saves:
-                    self._save(row.get("validation_loss"))
+                    self._by_leader(self._save)
+                    row |= self._validate()
                 self.meter.restart()
             if self.ranks.leads:
-                self.report(row)
-        self._write(lambda _logs: run_folder.finish(self.run, self.checkpoint))  # type: ignore[arg-type]
-        return Outcome(self.step)
+                report(row)
+        self._by_leader(lambda: self.folder.publish(self.checkpoint))  # type: ignore[arg-type]
 
-    def _stop(self, stop: list[signal.Signals]) -> Outcome:
-        self._save(None)
-        return Outcome(self.step, stop[0] if stop else signal.SIGTERM)
+    def _saves_at(self, step: int) -> bool:
+        return step % self.settings.save_every == 0 or step == self.settings.steps
 
-    def _spans(self, step: int) -> list[range]:
-        positions = range(step * self.settings.batch, (step + 1) * self.settings.batch)
-        return share_out(positions, self.ranks.rank, self.ranks.count, self.micro_batch)
+    def _train_step(self, logs: bool) -> Tensor:
+        """Returns the counts that the step's sums are over, if it `logs`."""
+        with self.signals.interruptible():
+            with self.meter.waiting_for_data():
+                own_counts, batches = self.feed.next_step()
+            counts = self.stepper.begin(own_counts)
+        seeds = np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank])
+        torch.manual_seed(seeds.generate_state(1)[0])  # so that dropout repeats itself in a resumed run
+        recounts = logs and self.feed.counts_from_headers
+        decoded_counts = self.task.count_terms([])
+        with self._until_the_ranks_meet():
+            for batch in self.meter.waiting_for(batches):
+                self.unreadable.note(batch)
+                self.stepper.accumulate(batch, counts)
+                if recounts:
+                    decoded_counts += self.task.count_terms([batch])
+                self.signals.check()
+        self.stepper.finish(self.step)
+        self.step += 1
+        self.meter.steps += 1
+        return self.ranks.sum_(decoded_counts) if recounts else counts
 
-    def _fetch(self, ahead: collections.deque[Batch]) -> None:
-        with self.meter.waiting_for_data():
-            ahead.extend(itertools.islice(self.batches, 1))
+    @contextlib.contextmanager
+    def _until_the_ranks_meet(self) -> Iterator[None]:
+        """A GPU waits for ever in an exchange that another rank has left, and then cannot be saved from.
+        So the hosts first agree that none will leave. A contrastive task's exchanges begin in its passes.
+        """
+        if self.task.contrasts_clips and self.ranks.count > 1:
+            self.ranks.barrier()
+            yield
+            return
+        with self.signals.interruptible():
+            yield
+            self.ranks.barrier()  # the long wait, for the slowest rank
+        self.ranks.barrier()
 
-    def _open_logs(self) -> set[str]:
-        with run_folder.writing_to(self.run):
-            self.logs = Logs(self.run, self.step)
-        return {row["file"] for row in read_rows(self.run / SKIPPED_FILE)}
-
-    def _write(self, write: Callable[[Any], object]) -> None:
-        def guarded() -> None:
-            with run_folder.writing_to(self.run):
-                write(self.logs)
-
-        self.ranks.by_leader(guarded)
-
-    def _log(self, counts: torch.Tensor, validate: bool) -> dict[str, Any]:
+    def _log(self, counts: Tensor) -> Row:
         bad_steps, streak = map(int, self.stepper.bad_steps.tolist())
         row = {"step": self.step} | self.task.means_of(self.stepper.sums, counts) | self.meter.read()
-        if self.step == 1 and (
-            idle := [term for term, weight in self.task.weights.items() if weight and term not in row]
-        ):
+        idle = [term for term, weight in self.task.weights.items() if weight and term not in row]
+        if self.step == 1 and idle:
             logger.warning("No clip of the first step counts towards %s; see docs/training.md", " or ".join(idle))
-        self._record_unreadable()
+        reasons = self.unreadable.take_new(self.ranks)
         row |= {"learning_rate": self.settings.rate_at(self.step - 1)}
-        row |= {"skipped_files": len(self.unreadable), "skipped_steps": bad_steps}
-        if validate and len(self.validation):
-            scores = score(self.task, self.recipe, self.validation, self.ranks, self.task.validate)
-            row |= {f"validation_{name}": value for name, value in scores.metrics.items()}
-            row |= {"validation_skipped": len(scores.skipped)}
-            self._write(lambda logs: logs.pictures(self.step, scores.pictures))
-        self._write(lambda logs: logs.metrics(row))
+        row |= {"skipped_files": len(self.unreadable.files), "skipped_steps": bad_steps}
+
+        def write() -> None:
+            self.logs.skipped(self.step, reasons)
+            self.logs.metrics(row)
+
+        self._by_leader(write)
         if streak >= min(self.settings.max_bad_steps, self.settings.steps):
             raise RunError(
                 f"the loss or gradient was not finite in {streak} steps in a row, up to step {self.step}. None of them "
                 "changed the weights. Start a new run with a lower --learning-rate, with --init set to this one"
             )
-        self._check_unreadable()
+        if share := self.unreadable.excess(self.ranks, self.training_rows, self.settings.max_unreadable):
+            raise DataError(
+                f"{len(self.unreadable.files)} files are unreadable, and {share:.0%} of the reads have failed; "
+                f"{self.folder.run / SKIPPED_FILE} says why. Mend them, or raise --max-unreadable"
+            )
         return row
 
-    def _check_unreadable(self) -> None:
-        failed, tried = self.ranks.sum_(torch.tensor([self.failed_reads, self.reads])).tolist()
-        is_telling = len(self.unreadable) > TOLERATED_FILES and tried >= min(self.training_rows, TELLING_READS)
-        if is_telling and failed > self.settings.max_unreadable * tried:
-            self._save(None)
-            raise DataError(
-                f"{len(self.unreadable)} files are unreadable, and {failed / tried:.0%} of the reads have failed; "
-                f"{self.run / SKIPPED_FILE} says why. Mend them, or raise --max-unreadable"
-            )
+    def _validate(self) -> Row:
+        """Of the checkpoint that has just been saved. If this is cut short, the resumed run does it again."""
+        if self.validation is None:
+            return {}
+        with self.signals.interruptible():
+            scores = score(self.task, self.recipe, self.validation, self.ranks, self.task.validate)
+        row: Row = {f"validation_{name}": value for name, value in scores.metrics.items()}
+        row["validation_skipped"] = len(scores.skipped)
 
-    def _record_unreadable(self) -> None:
-        reasons = {path: why for part in self.ranks.gather(self.newly_unreadable) for path, why in part.items()}
-        for path, why in itertools.islice(reasons.items(), max(TOLERATED_FILES - len(self.unreadable), 0)):
-            logger.warning("Skipping %s: %s", path, why)
-        self.unreadable |= reasons.keys()
-        self.newly_unreadable = {}
-        self._write(lambda logs: logs.skipped(self.step, reasons))
+        def write() -> None:
+            assert self.checkpoint is not None
+            self.logs.metrics({"step": self.step} | row)
+            self.logs.pictures(self.step, scores.pictures)
+            outcome = {"validation_loss": row.get("validation_loss"), "validation_set": self.validation_set}
+            checkpoints.write_state(self.checkpoint, checkpoints.read_state(self.checkpoint) | outcome)
+            checkpoints.prune(self.folder.run, self.settings.keep)
 
-    def _save(self, validation_loss: float | None) -> None:
-        if self.step == self.saved_step:
-            return
+        self._by_leader(write)
+        return row
 
-        def save(_logs: Logs) -> None:
-            state = {"step": self.step, "validation_loss": validation_loss}
-            self.checkpoint = checkpoints.save(
-                self.run, self.task.model, self.recipe.fields(), self.stepper.state(), state
-            )
-            checkpoints.prune(self.run, self.settings.keep)
+    def _open_folder(self) -> set[str]:
+        self.folder.commit()
+        self.logs = Logs(self.folder.run, self.step)
+        return self.logs.unreadable
 
-        self._write(save)
+    def _save(self) -> None:
+        state = {"step": self.step, "validation_loss": None}
+        fields = self.recipe.fields()
+        with contextlib.suppress(OSError):  # the weights matter more
+            self.logs.flush()
+        self.checkpoint = checkpoints.save(self.folder.run, self.task.model, fields, self.stepper.state(), state)
         self.saved_step = self.step
+        self.folder.unpublish(self.step)
+        checkpoints.prune(self.folder.run, self.settings.keep)
+
+    def _save_after(self, error: BaseException) -> None:
+        if not self.ranks.leads:
+            if self.ranks.device.type == "cuda":  # the leader's last update waits for this GPU's gradients
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.synchronize(self.ranks.device)
+            return
+        if self.step > self.saved_step:
+            try:
+                if self.stepper.is_updating:
+                    raise RunError("the error came in the middle of an update")
+                self.stepper.abandon()
+                with run_folder.writing_to(self.folder.run):
+                    self._save()
+                    self.logs.skipped(self.step, self.unreadable.take_new(Ranks(self.ranks.device)))
+            except Exception as failure:
+                if self.signals.received:
+                    raise
+                if str(failure) != str(error):
+                    logger.warning("Saving step %d failed: %s", self.step, failure)
+        if self.saved_step and not self.signals.received:
+            logger.warning("The run is saved up to step %d", self.saved_step)
+
+    def _by_leader(self, write: Callable[[], Any]) -> Any:
+        def guarded() -> Any:
+            with run_folder.writing_to(self.folder.run):
+                return write()
+
+        return self.ranks.by_leader(guarded)

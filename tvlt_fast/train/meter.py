@@ -9,6 +9,7 @@ import torch
 
 from tvlt_kernels.backend.measure import matmul_flops_per_second
 
+from ..batch import Batch
 from .step import Stepper, autocast
 
 
@@ -28,6 +29,14 @@ class Meter:
         began = time.perf_counter()
         yield
         self._waited += time.perf_counter() - began
+
+    def waiting_for(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        while True:
+            with self.waiting_for_data():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     def read(self) -> dict[str, float]:
         """Call it once the device has caught up. All but `clips_per_s` describe this rank."""

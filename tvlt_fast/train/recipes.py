@@ -20,7 +20,7 @@ from .presets import MUST_BE_GIVEN, RECIPES
 @dataclasses.dataclass(frozen=True)
 class TrainSettings(Settings):
     init: str = setting("", "weights to start from; empty or 'none' for a random start")
-    steps: int = setting(200_000, "optimiser steps", low=1)
+    steps: int = setting(200_000, "optimiser steps; raise it to extend a run", low=1)
     batch: int = setting(4096, "clips a step, over all GPUs", low=1, high=2**20)
     micro_batch: int = setting(0, "clips a GPU holds at once; 0 takes what `tune` found, else 32", resumable=True)
     learning_rate: float = setting(1e-5, "AdamW's peak rate")
@@ -41,7 +41,9 @@ class TrainSettings(Settings):
         choices=("auto", "dali", "pyav"),
         resumable=True,
     )
-    validation_share: float = setting(0.01, "the share of videos held out where no split is given", high=0.5)
+    validation_share: float = setting(
+        0.01, "the share of videos that a new run holds out where no split is given", high=0.5, resumable=True
+    )
     validation_rows: int = setting(5000, "the most rows that a validation scores", low=1)
     max_unreadable: float = setting(
         0.25, "stop once this share of the reads, and over 20 files, fail", high=1, resumable=True
@@ -116,6 +118,8 @@ class Recipe:
         stored = migrated(stored, self.training.precision)
         ours, theirs, known = self.fields(), self.of(stored).fields(), fields_of(self.task_name, self.model_name)
         free = {name for name, field in known.items() if field.metadata["resumable"]}
+        if self.training.steps > theirs["steps"]:
+            free.add("steps")
         changed = [name for name in ours | theirs if name not in free and ours.get(name) != theirs.get(name)]
         return [f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}" for name in changed]
 

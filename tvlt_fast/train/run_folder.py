@@ -1,54 +1,227 @@
 """Who may write to RUN, and whether it holds this run or another."""
 
 import contextlib
+import dataclasses
 import json
+import logging
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from .. import files
+import numpy as np
+import pyarrow.compute as pc
+
+from .. import checksums, files
+from ..checksums import STATE_FILE
+from ..data import fingerprint, splits
+from ..data.manifest import Manifest
 from ..errors import RunError
 from ..models import weights
-from . import checkpoints
-from .logs import METRICS_FILE
+from . import checkpoints, mending
+from .checkpoints import BEST_LINK, WEIGHT_FILES
+from .logs import BOARD_FOLDER, METRICS_FILE, SKIPPED_FILE
 from .recipes import Recipe
+from .row_record import HELD_OUT_FILE, ROWS_FILE, RowRecord
 
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
+OWN_NAMES = (
+    *(RUN_FILE, ROWS_FILE, HELD_OUT_FILE, METRICS_FILE, SKIPPED_FILE, BOARD_FOLDER),
+    *(weights.CHECKPOINTS, BEST_LINK, STATE_FILE, *WEIGHT_FILES),
+)
+
+logger = logging.getLogger("tvlt_fast")
 
 
-def is_finished(run: Path) -> bool:
-    return (run / weights.CONFIG_FILE).exists()
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Where a run starts, as every rank needs to know it."""
+
+    checkpoint: Path | None
+    is_training: np.ndarray  # a flag for each row of the data
+    is_validation: np.ndarray
+    validation_set: int  # how often the validation rows have changed
 
 
-def claim(run: Path, recipe: Recipe, data: str) -> Path | None:
-    """Record the recipe and the data's fingerprint, or check them against the record. Returns where to resume."""
-    metrics = run / METRICS_FILE
-    has_metrics = metrics.exists() and metrics.stat().st_size > 0
-    has_results = has_metrics or weights.checkpoints_of(run) or is_finished(run) or (run / weights.TENSOR_FILE).exists()
-    if has_results:  # a run that failed before its first step leaves nothing worth protecting
-        try:
-            record = json.loads((run / RUN_FILE).read_bytes())
-            changes = recipe.changes_from(record["recipe"])
-        except (OSError, ValueError, KeyError) as error:
-            raise RunError(f"{run} holds results but no readable {RUN_FILE}; choose another --out") from error
-        if record["data"] != data:
-            changes.append(f"the data had {record['data']} and now has {data}")
-        if changes:
-            raise RunError(f"{run} holds another run: {'; '.join(changes)}. Choose another --out, or undo the change")
-    if is_finished(run):
+def read_record(run: Path) -> dict[str, Any] | None:
+    """The run.json that `train` wrote, if there is one."""
+    try:
+        record = json.loads((run / RUN_FILE).read_bytes())
+        is_ours = "task" in record["recipe"] and isinstance(record["data"], str)
+        if is_ours and record["format_version"] > FORMAT_VERSION:
+            raise RunError(f"{run} has format version {record['format_version']}; upgrade tvlt-fast to use it")
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-    record = {"format_version": weights.FORMAT_VERSION, "recipe": recipe.fields(), "data": data}
-    files.write_text(run / RUN_FILE, json.dumps(record, indent=2) + "\n")
-    checkpoints.clear_partial(run)
-    return checkpoints.latest_whole(run)
+    return record if is_ours else None
 
 
-def finish(run: Path, last_checkpoint: Path) -> None:
-    """Put the final weights at the top. The configuration comes last, as it marks the run as finished."""
-    for name in (weights.TENSOR_FILE, weights.TOKENIZER_FILE, weights.CONFIG_FILE):
-        if name != weights.TOKENIZER_FILE or (last_checkpoint / name).exists():
-            with files.atomically(run / name) as partial:
-                shutil.copyfile(last_checkpoint / name, partial)
+def known_rows(run: Path, manifest: Manifest) -> RowRecord | None:
+    """The run's record of its rows. Format version 1 kept none, but it can be made again from the same data."""
+    record = read_record(run)
+    if record is None:
+        return None
+    fields = record["recipe"]
+    rows = RowRecord.read(run)
+    return rows or RowRecord.of_version_1(manifest, record["data"], fields["validation_share"], fields["seed"])
+
+
+def refuse_foreign(run: Path, data: str | os.PathLike) -> None:
+    """Before anything is written. The names that a run uses are its own only beside its own run.json."""
+    inputs = Path(data).expanduser().resolve()
+    if inputs == run.resolve() or any(inputs.is_relative_to((run / name).resolve()) for name in OWN_NAMES):
+        raise RunError(f"--out {run} would write over or among the data, {data}; choose another --out")
+    record = read_record(run)
+    names: tuple[str, ...] = OWN_NAMES if record is None else ()
+    if record and record["format_version"] == 1 and RowRecord.read(run) is None:
+        names = ROWS_FILE, HELD_OUT_FILE  # which that version did not write
+    for path in (run / name for name in names):
+        is_room = path.name in (weights.CHECKPOINTS, BOARD_FOLDER) and path.is_dir() and not any(path.iterdir())
+        if os.path.lexists(path) and not is_room:
+            raise RunError(f"{run} holds {path.name}, and no {RUN_FILE} of ours that claims it; choose another --out")
+
+
+class RunFolder:
+    """The leader's, while it holds the lock. `claim` only checks; `commit` writes, once nothing else objects."""
+
+    def __init__(self, run: Path, recipe: Recipe, manifest: Manifest) -> None:
+        self.run = run
+        self._recipe = recipe
+        self._manifest = manifest
+
+    def claim(self, workers: int, accept_changed_data: bool) -> Start | None:
+        """None if the run has finished."""
+        record = read_record(self.run)
+        finished = _recipe_steps(self.run)
+        # A run that failed before its first step leaves nothing worth protecting.
+        if record is None or not (finished or weights.checkpoints_of(self.run) or _has_metrics(self.run)):
+            self._refuse_foreign_weights()
+            self._rows = self._new_rows()
+            self._validation_set = 0
+            return self._start(None)
+        in_force = _steps_in_force(self.run, record)
+        self._refuse_other_recipe(record["recipe"] | {"steps": in_force})
+        self._rows = self._carried_rows(record, workers, accept_changed_data)
+        steps = self._recipe.training.steps
+        if finished == steps:
+            return None
+        self._refuse_foreign_weights()
+        checkpoints.clear_partial(self.run)
+        checkpoint = checkpoints.latest_whole(self.run)
+        if finished and checkpoint is None:
+            raise RunError(
+                f"{self.run} has no checkpoint left to be extended from; start a new run with --init set to it"
+            )
+        if steps > in_force:
+            logger.warning(
+                "Extending the run from %d to %d steps; the rate follows the longer schedule", in_force, steps
+            )
+        return self._start(checkpoint)
+
+    def commit(self) -> None:
+        record = {"format_version": FORMAT_VERSION, "recipe": self._recipe.fields(), "data": self._rows.fingerprint()}
+        text = json.dumps(record | {"validation_set": self._validation_set}, indent=2) + "\n"
+        if not (self.run / RUN_FILE).exists():  # first, as it claims the other names
+            files.write_text(self.run / RUN_FILE, text)
+        self._rows.write(self.run)
+        files.write_text(self.run / RUN_FILE, text)
+
+    def publish(self, checkpoint: Path) -> None:
+        """Put the final weights at the top. The configuration comes last, as it marks the run as finished."""
+        self._refuse_foreign_weights()
+        state = checkpoints.read_state(checkpoint)
+        crc32 = {name: state["crc32"][name] for name in WEIGHT_FILES if name in state["crc32"]}
+        checkpoints.write_state(self.run, state | {"crc32": crc32})
+        for name in crc32:
+            with files.atomically(self.run / name) as partial:
+                shutil.copyfile(checkpoint / name, partial)
+
+    def unpublish(self, step: int) -> None:
+        """Once an extended run has saved a later step, the weights at its top are no longer its latest."""
+        if 0 < _recipe_steps(self.run) < step:
+            self._refuse_foreign_weights()
+            for name in (*reversed(WEIGHT_FILES), STATE_FILE):
+                (self.run / name).unlink(missing_ok=True)
+
+    def _start(self, checkpoint: Path | None) -> Start:
+        split = self._rows.present["split"]
+        is_training = pc.equal(split, "train").to_numpy()
+        is_validation = pc.equal(split, "val").to_numpy()
+        return Start(checkpoint, is_training, is_validation, self._validation_set)
+
+    def _new_rows(self) -> RowRecord:
+        settings = self._recipe.training
+        videos = splits.real_names(self._manifest)
+        split = splits.assign_splits(self._manifest, videos, settings.validation_share, settings.seed)
+        return RowRecord.of(self._manifest, videos, split)
+
+    def _carried_rows(self, record: dict[str, Any], workers: int, accept_changed_data: bool) -> RowRecord:
+        self._validation_set = record.get("validation_set", 0)
+        stored = RowRecord.read(self.run)
+        if stored and stored.fingerprint() == fingerprint.fingerprint(fingerprint.row_keys(self._manifest)):
+            return stored
+        new = self._new_rows()
+        old = stored or known_rows(self.run, self._manifest)
+        if old is None:
+            problem = None if new.fingerprint() == record["data"] else "the run has no record of each row to say how"
+        else:
+            new = mending.carry_over(old, new, self._manifest.has("split"))
+            problem = None
+            if stored and not accept_changed_data:  # without one, the checksum has just matched
+                unreadable = {str(row.get("file")) for row in files.read_json_lines(self.run / SKIPPED_FILE)}
+                problem = mending.objection(old, new, self._manifest, unreadable, workers)
+        change = f"the data had {record['data']} and now has {new.fingerprint()}"
+        if problem and not accept_changed_data:
+            raise RunError(
+                f"{self.run} holds another run: {change}, and {problem}. Choose another --out, undo the change, "
+                "or pass --accept-changed-data"
+            )
+        if stored or problem:
+            logger.warning("Carrying on with changed rows: %s", change)
+        if problem or (old and old.rows("val")["key"] != new.rows("val")["key"]):
+            self._validation_set += 1
+        return new
+
+    def _refuse_other_recipe(self, stored: dict[str, Any]) -> None:
+        if changes := self._recipe.changes_from(stored):
+            raise RunError(
+                f"{self.run} holds another run: {'; '.join(changes)}. Choose another --out, or undo the change"
+            )
+
+    def _refuse_foreign_weights(self) -> None:
+        """Those at the top are the run's own only if it has their checksums."""
+        states = list(checkpoints.readable_states(self.run).values())
+        if (self.run / STATE_FILE).exists():
+            states.append(self._own_state())
+        for path in (self.run / name for name in WEIGHT_FILES):
+            known = {state.get("crc32", {}).get(path.name) for state in states}
+            if os.path.lexists(path) and checksums.crc32(path) not in known:
+                raise RunError(f"{path} is not as this run wrote it; move it away, and the same command carries on")
+
+    def _own_state(self) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, TypeError):
+            if "crc32" in (state := checkpoints.read_state(self.run)):
+                return state
+        raise RunError(f"{self.run / STATE_FILE} is not this run's; move it away, and the same command carries on")
+
+
+def _has_metrics(run: Path) -> bool:
+    return (run / METRICS_FILE).exists() and (run / METRICS_FILE).stat().st_size > 0
+
+
+def _recipe_steps(folder: Path) -> int:
+    """The length of the run that the weights in this folder are of; 0 if there are none."""
+    try:
+        return json.loads((folder / weights.CONFIG_FILE).read_bytes())["recipe"]["steps"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return 0
+
+
+def _steps_in_force(run: Path, record: dict[str, Any]) -> int:
+    """Those of the latest weights, so that an extension which has saved nothing can be taken back."""
+    folders = [run, *weights.checkpoints_of(run)[-1:]]
+    return max(map(_recipe_steps, folders)) or record["recipe"]["steps"]
 
 
 @contextlib.contextmanager

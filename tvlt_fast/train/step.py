@@ -1,7 +1,7 @@
 """One optimiser step. The host never waits for the device in here."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,33 +54,34 @@ class Stepper:
         self.optimiser = torch.optim.AdamW(groups, betas=(0.9, settings.beta2), eps=settings.adam_epsilon, fused=True)
         self._statistics: list[tuple[Tensor, Tensor]] = []
         self.bad_steps = torch.zeros(2, device=ranks.device)  # in all, and in the present streak
+        self.is_updating = False  # after an error, True means that the weights may be half updated
 
     def step(self, number: int, batches: Sequence[Batch]) -> Tensor:
         """A whole step on batches in hand. Returns the counts that `sums` is over."""
-        counts = self.begin(batches)
+        counts = self.begin(self.task.count_terms(batches))
         for batch in batches:
             self.accumulate(batch, counts)
         self.finish(number)
         return counts
 
-    def begin(self, batches: Iterable[Batch]) -> Tensor:
-        """Returns the step's counts over all ranks, by which each micro-batch's sums are divided."""
+    def begin(self, own_counts: Tensor) -> Tensor:
+        """From this rank's counts to the step's, by which each micro-batch's sums are divided."""
         self._buffer.zero_()
         self._statistics = [(each, each.clone()) for each in self.task.model.buffers()]  # of batch norms
-        return self.ranks.sum_(self.task.count_terms(batches))
+        return self.ranks.sum_(own_counts)
 
     def accumulate(self, batch: Batch, counts: Tensor) -> None:
         places = {term: place for place, term in enumerate(self.task.weights)}
-        scales = (torch.tensor(list(self.task.weights.values()), dtype=torch.float64) / counts.clamp(min=1)).tolist()
+        # A term that the step was not expected to have gets no gradient.
+        terms = zip(self.task.weights.items(), counts.tolist(), strict=True)
+        scales = {term: weight / count if count else 0.0 for (term, weight), count in terms if weight}
         try:
             for forward in self.task.passes(batch.to(self.ranks.device)):
                 with autocast(self.settings.precision, self.ranks.device):
                     sums = forward()
-                torch.stack(
-                    [each * scales[places[term]] for term, each in sums.items() if scales[places[term]]]
-                ).sum().backward()
-                for term, each in sums.items():
-                    self.sums[places[term]].add_(each.detach())
+                torch.stack([total * scales[term] for term, total in sums.items() if term in scales]).sum().backward()
+                for term, total in sums.items():
+                    self.sums[places[term]].add_(total.detach())
         except torch.OutOfMemoryError as error:
             lower = "--batch" if self.task.contrasts_clips else "--micro-batch, which leaves the result as it is"
             raise OutOfMemory(
@@ -92,6 +93,7 @@ class Stepper:
         self.ranks.sum_(self._buffer)
         # The norm also overflows for a gradient whose square, which AdamW keeps, would.
         is_bad = (~torch.linalg.vector_norm(self._buffer).isfinite()).float()
+        self.is_updating = True
         self.bad_steps += is_bad
         self.bad_steps[1:] *= is_bad
         for now, before in self._statistics:
@@ -101,6 +103,13 @@ class Stepper:
         # As under a GradScaler, the fused optimiser then skips the update on the device.
         self.optimiser.grad_scale, self.optimiser.found_inf = None, is_bad  # type: ignore[attr-defined]
         self.optimiser.step()
+        self._statistics = []
+        self.is_updating = False
+
+    def abandon(self) -> None:
+        """Leave the model as the last whole step left it."""
+        for now, before in self._statistics:
+            now.copy_(before)
 
     def take_flops(self) -> int:
         """This rank's forward and backward arithmetic since the last call, not counting recomputation."""

@@ -1,0 +1,79 @@
+"""A rank's micro-batches, step by step, and the counts that a step's losses are divided by."""
+
+import itertools
+from collections.abc import Generator, Iterator
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch
+from ..data.loader import load_batches, load_headers
+from ..data.manifest import Manifest
+from ..data.sampling import share_out
+from ..ranks import Ranks
+from ..tasks import Task
+from .micro_batch import training_micro_batch
+from .recipes import Recipe
+
+HELD_WHOLE = 32  # clips; a step of no more is decoded before it starts
+
+
+class Feed:
+    """The counts are needed before the first micro-batch. A large step takes them from the files' headers, read a
+    step or two ahead, so that its clips are never all in memory. Neither micro-batches nor ranks change them.
+    """
+
+    def __init__(self, task: Task, recipe: Recipe, rows: Manifest, ranks: Ranks, first_step: int) -> None:
+        self._task = task
+        self._settings = settings = recipe.training
+        self._ranks = ranks
+        self._micro_batch = training_micro_batch(recipe, task, ranks)
+        self._holds_step = task.contrasts_clips or settings.batch <= HELD_WHOLE
+        workers = ranks.loader_workers(settings.workers)
+        steps = range(first_step, settings.steps)
+        self._batches = load_batches(
+            rows,
+            (span for step in steps for span in self._spans(step, self._micro_batch)),
+            recipe.clips,
+            task.needs,
+            seed=settings.seed,
+            training=True,
+            workers=workers,
+            device=ranks.device,
+            decoder=settings.decoder,
+        )
+        self._headers: Generator[Batch, None, None] | None = None
+        if not (self._holds_step or task.counts_every_clip):
+            header_workers = -(-workers // 4)
+            # One job a worker makes a step, and each worker runs two jobs ahead.
+            self._headers_a_job = -(-settings.batch // (ranks.count * max(header_workers, 1)))
+            spans = (span for step in steps for span in self._spans(step, self._headers_a_job))
+            self._headers = load_headers(
+                rows, spans, recipe.clips, task.needs, seed=settings.seed, training=True, workers=header_workers
+            )
+
+    @property
+    def counts_from_headers(self) -> bool:
+        """If so, they can be slightly off: a file that then fails to decode is counted, and its stand-in is not."""
+        return self._headers is not None
+
+    def next_step(self) -> tuple[Tensor, Iterator[Batch]]:
+        """This rank's counts, and its micro-batches."""
+        spans = self._spans(0, self._micro_batch)
+        batches = itertools.islice(self._batches, len(spans))
+        if self._holds_step:
+            held = list(batches)
+            return self._task.count_terms(held), iter(held)
+        if self._headers is None:
+            return torch.full([len(self._task.weights)], sum(map(len, spans)), dtype=torch.float64), batches
+        headers = itertools.islice(self._headers, len(self._spans(0, self._headers_a_job)))
+        return self._task.count_terms(headers), batches
+
+    def close(self) -> None:
+        self._batches.close()
+        if self._headers:
+            self._headers.close()
+
+    def _spans(self, step: int, size: int) -> list[range]:
+        positions = range(step * self._settings.batch, (step + 1) * self._settings.batch)
+        return share_out(positions, self._ranks.rank, self._ranks.count, size)

@@ -1,0 +1,50 @@
+"""SIGTERM and Ctrl-C: they end slow work at once, and wait while the weights or the run's files are being changed."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+
+class Stop(BaseException):
+    """Not an Exception, so that no library's error handling swallows it."""
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._may_interrupt = False
+        self._process = os.getpid()
+        self._earlier_handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_details: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For work that can be dropped. Stop is raised in here, and nowhere else."""
+        self._may_interrupt = True
+        try:
+            self.check()
+            yield
+        finally:
+            self._may_interrupt = False
+
+    def check(self) -> None:
+        """Python drops a Stop that is raised inside a destructor, so long work asks again now and then."""
+        if self.received and self._may_interrupt:
+            raise Stop
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if os.getpid() == self._process and self.received is None:  # the loader's workers inherit this handler
+            self.received = signal.Signals(number)
+            self.check()
