@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from torch import Tensor
 from .errors import RunError, TvltError
 
 TIMEOUT = datetime.timedelta(minutes=20)  # the longest wait for a rank that hangs; one that dies ends the job at once
+LEAVING_SECONDS = 3
 
 Result = TypeVar("Result")
 
@@ -117,5 +119,12 @@ def joined(device_kind: str) -> Iterator[Ranks]:
         yield Ranks(device)
         return
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
-    yield Ranks(device, dist.get_rank(), dist.get_world_size())
-    dist.destroy_process_group()  # not after an error, when it could wait for the other ranks for ever
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    except BaseException:
+        # This could wait for the other ranks for ever. Without it, gloo's threads can abort the process as it exits.
+        closer = threading.Thread(target=dist.destroy_process_group, daemon=True)
+        closer.start()
+        closer.join(LEAVING_SECONDS)
+        raise
+    dist.destroy_process_group()

@@ -203,9 +203,11 @@ TRAIN_ALL = """
 import sys, torch.distributed as dist
 from tvlt_fast.cli import main
 dist.init_process_group("gloo")  # once, for all three runs
+destroy = dist.destroy_process_group
 dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None
 for name in ("vatt", "merlot", "reserve"):
     main(["train", f"{name}-tiny", "--out", f"{sys.argv[1]}/{name}", *sys.argv[2:]], standalone_mode=False)
+destroy()
 """
 
 
