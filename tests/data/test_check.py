@@ -5,6 +5,7 @@ import PIL.Image
 import pytest
 
 from tests.media.support import cut_short, picture, write_video
+from tests.media.test_sound import with_damaged_sound
 from tests.train.support import cli
 
 
@@ -50,7 +51,20 @@ def test_the_table_gives_reasons_and_obeys_no_file_name(manifest):
 
 def test_a_caption_file_is_checked_too(manifest, tmp_path):
     (tmp_path / "m.csv").write_text(f"video,captions\n{manifest.parent}/good.mp4,absent.vtt\n")
-    assert "absent.vtt" in cli("check", tmp_path / "m.csv", "--quick", status=1).stdout
+    report = json.loads(cli("check", tmp_path / "m.csv", "--quick", "--json", status=1).stdout)
+    assert (report["usable"], report["bad_captions"]) == (1, 1)
+    assert report["problems"][0]["file"].endswith("absent.vtt")
+
+
+def test_what_is_skipped_within_a_usable_row_is_listed(tmp_path):
+    with_damaged_sound(write_video(tmp_path / "a.mp4"), 1, 1.04)
+    (tmp_path / "a.vtt").write_text("WEBVTT\n\nstray\n\n00:00.000 --> 00:01.000\none\n")
+    report = json.loads(cli("check", tmp_path, "--json", "--workers", 0).stdout)
+    assert (report["usable"], report["partly_read"]) == (1, 1)
+    assert [problem["reason"] for problem in report["problems"]] == [
+        "0.02 s of its sound is damaged and left silent, first at 1.02 s",
+        "the block at line 3 is not a cue and was skipped",
+    ]
 
 
 def test_good_data_passes(clips):

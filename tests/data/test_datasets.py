@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.media.support import write_video
 from tvlt_fast.data.source import open_source
 from tvlt_fast.errors import DataError
 from tvlt_fast.media.captions import Cue
@@ -138,10 +139,65 @@ def test_vqa_as_published(tmp_path, version):
         (["train/air drumming/a.mp4", "val/yoga/deep/b.mp4"], [("air drumming", "train"), ("yoga", "val")]),
         (["test/a.mp4", "yoga/b.mp4", "z.mp4"], [("test", None), ("yoga", None), (None, None)]),
         (["cat/a.jpg", "dog/b.PNG"], [("cat", None), ("dog", None)]),
+        (["cat/a.gif", "dog/b.heic"], [("cat", None), ("dog", None)]),
+        (["cat/a.mp4", "cat/a.gif", "cat/a.jpg", "dog/b.gif"], [("cat", None), ("dog", None)]),
+        (["bus/a.mp4", "train/b.mp4"], [("bus", None), ("train", None)]),
+        (["bus/day/a.mp4", "train/day/b.mp4", "train/night/c.mp4"], [("bus", None), ("train", None), ("train", None)]),
+        (["Test_256/cat/a.mp4", "training set/cat/b.mp4"], [("cat", "test"), ("cat", "train")]),
+        (["test/cat/a.mp4", "val/dog/b.mp4"], [("cat", "test"), ("dog", "val")]),
+        (["unzipped/test/cat/a.mp4", "unzipped/train/dog/b.mp4"], [("cat", "test"), ("dog", "train")]),
+        (["cat/test/a.mp4", "dog/train/b.mp4"], [("cat", "test"), ("dog", "train")]),
     ],
 )
 def test_a_folder_for_each_class(tmp_path, files, expected):
     assert columns(lay_out(tmp_path, dict.fromkeys(files, "")), "label", "split") == expected
+
+
+@pytest.mark.parametrize("stray", ["intro.mp4", "extra/x.mp4", "old/cat/x.mp4"])
+def test_a_stray_beside_the_splits_is_named_and_left_out(tmp_path, caplog, stray):
+    manifest = lay_out(tmp_path, dict.fromkeys(["train/cat/a.mp4", "train/dog/b.mp4", "test/cat/c.mp4", stray], ""))
+    assert columns(manifest, "label", "split") == [("cat", "test"), ("cat", "train"), ("dog", "train")]
+    assert f"1 files, such as {stray}" in caplog.text
+
+
+def test_a_stray_beside_a_lone_train_folder_does_not_make_it_a_class(tmp_path):
+    manifest = lay_out(tmp_path, dict.fromkeys(["train/cat/a.mp4", "train/dog/b.mp4", "intro.mp4"], ""))
+    assert columns(manifest, "label", "split") == [("cat", "train"), ("dog", "train")]
+
+
+KINETICS = "label,youtube_id,time_start,time_end,split\n"
+
+
+@pytest.mark.parametrize("tables", ["", "annotations/"])
+def test_kinetics_as_it_is_downloaded(tmp_path, caplog, tables):
+    files = {
+        f"{tables}train.csv": KINETICS + "rowing,-a_1,10,20,train\nbaking,b,5,15,train\nyoga,gone,0,10,train\n",
+        f"{tables}val.csv": KINETICS + "rowing,c,0,10,val\n",
+        f"{tables}test.csv": "youtube_id,time_start,time_end,split\nd,1,11,test\n",
+    }
+    videos = ["train/-a_1_000010_000020", "train/b_000005_000015", "replacement/b_000005_000015", "train/other"]
+    videos += ["val/c_000000_000010", "test/d_000001_000011"]
+    manifest = lay_out(tmp_path, files | {f"{name}.mp4": "" for name in videos})
+    assert columns(manifest, "video", "label", "split", "start") == [
+        ("replacement/b_000005_000015.mp4", "baking", "train", None),
+        ("test/d_000001_000011.mp4", None, "test", None),
+        ("train/-a_1_000010_000020.mp4", "rowing", "train", None),
+        ("val/c_000000_000010.mp4", "rowing", "val", None),
+    ]
+    assert "train/other.mp4" in caplog.text
+    assert columns(open_source(tmp_path / f"{tables}val.csv"), "video") == [("val/c_000000_000010.mp4",)]
+
+
+def test_kinetics_that_is_sorted_into_classes_reads_as_its_folders(tmp_path):
+    videos = dict.fromkeys(["train/air_drumming/a_000000_000010.mp4", "train/yoga/b.mp4", "val/yoga/c.mp4"], "")
+    plain = lay_out(tmp_path, videos).table
+    assert lay_out(tmp_path, {"train.csv": KINETICS + "air drumming,a,0,10,train\n"}).table == plain
+
+
+@pytest.mark.parametrize(("seconds", "times"), [(1, (None, None)), (6, (4, 5))], ids=["cut", "whole"])
+def test_kinetics_files_named_by_id_alone_are_cut_only_if_they_are_whole(tmp_path, seconds, times):
+    write_video(tmp_path / "a.mp4", seconds, audio=None)
+    assert columns(lay_out(tmp_path, {"train.csv": KINETICS + "yoga,a,4,5,train\n"}), "start", "end") == [times]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tvlt_fast.data.source import open_source, rows_to_score, split_for_training
+from tvlt_fast.data.cells import decoded
+from tvlt_fast.data.source import open_source
 from tvlt_fast.errors import DataError
+from tvlt_fast.media.captions import Cue
 
 CLEAN = 'video,start,end,text,label\nclips/a.mp4,1.5,62.5,"Hello, wörld",007\nb.mp4,,,=1+1,NA\n'
 ROWS = [
@@ -81,6 +83,11 @@ def test_clock_times(tmp_path_factory, hours, minutes, milliseconds, mark):
     ("content", "message"),
     [
         ("path,start\na.mp4,1\n", "no column named video or image"),
+        ("a.mp4 0\nb.mp4 0 -1 5\n", "row 2: 'b.mp4 0 -1 5' is not a video's path and one label"),
+        ("video,start_frame,end_frame\na,0,30\n", "column start_frame counts frames"),
+        ("video,start_time,begin\na,0,1\n", "columns start_time and begin could each be a row's start"),
+        ("video,start_time\na,soon\n", "row 2: start_time 'soon' is not a time"),
+        ("video,start,duration\na,1,0\n", "row 2: duration '0' must be more than 0"),
         ("video\n", "lists no videos"),
         ("", "no column named video"),
         ("video,Video\na,b\n", "two columns named video"),
@@ -115,25 +122,97 @@ def test_a_folder_lists_its_videos_in_order_and_nothing_else(tmp_path):
             open_source(tmp_path / name)
 
 
-@given(st.integers(1, 600), st.integers(0, 9))
-def test_held_out_rows_never_share_a_video_with_training(tmp_path_factory, videos, seed):
-    rows = "".join(f"{number % videos}.mp4,{number}\n" for number in range(3 * videos))
-    training, validation = split_for_training(read(tmp_path_factory.mktemp("m"), "video,start\n" + rows), 0.01, seed)
-    assert len(validation) == (3 * (videos // 100) if videos >= 200 else 0)
-    assert len(training) + len(validation) == 3 * videos
-    assert not set(training.sources.to_pylist()) & set(validation.sources.to_pylist())
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("start_time,end_time", "1.5,4"),
+        ("Start Time (s),End Time (s)", "0:01.5,0:04"),
+        ("time_start,time_end", "1.5,4"),
+        ("startSeconds,stopSeconds", "1.5,4"),
+        ("start_ms,end_ms", "1500,4000"),
+        ("onset,offset", "1.5,4"),
+        ("offset,duration", "1.5,2.5"),
+        ("start,duration", "1.5,2.5"),
+        ("start_time,end,duration", "1.5,4,600"),
+        ("start_frame,stop_frame,start_timestamp,stop_timestamp", "45,120,00:00:01.50,00:00:04.00"),
+        ("start,end,start_time,end_frame", "1.5,4,900,7"),
+    ],
+)
+def test_times_are_read_under_the_names_that_people_give_them(tmp_path, header, cells):
+    segment = read(tmp_path, f"video,{header},label\na.mp4,{cells},dog\n").segment(0)
+    assert (segment.start, segment.end) == (1.5, 4)
 
 
-def test_a_split_column_is_followed_and_checked(tmp_path):
-    manifest = read(tmp_path, "video,split\na,Train\nb,dev\nc,TEST\n")
-    parts = *split_for_training(manifest, 0.5, 0), rows_to_score(manifest, None), rows_to_score(manifest, "all")
-    assert [part.sources.to_pylist() for part in parts] == [["a"], ["b"], ["c"], ["a", "b", "c"]]
-    with pytest.raises(DataError, match="row 2: video 'a' is in both train and val"):
-        split_for_training(read(tmp_path, "video,split\na,train\n./a,val\n"), 0, 0)
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ("video,duration\na.mp4,PT10S\n", "column duration is not read"),
+        ("video,start_time\na.mp4,2024-05-01 10:00\n", ""),
+        ("video,time_start,time_end\nab_000010_000020.mp4,10,20\n", ""),
+        ("video,friend,trend,starter\na.mp4,1,2,3\n", ""),
+    ],
+)
+def test_columns_that_are_not_times_within_the_file_are_kept_as_they_are(tmp_path, caplog, content, named):
+    manifest = read(tmp_path, content)
+    assert manifest.table.column_names[:-1] == content.partition("\n")[0].split(",")
+    assert (named in caplog.text, bool(caplog.text)) == (True, bool(named))
 
 
-def test_the_fingerprint_follows_the_rows_not_the_formatting(tmp_path):
-    same = {read(tmp_path, each).fingerprint() for each in (CLEAN, "Title\n" + CLEAN.replace("\n", "\r\n"))}
-    others = {read(tmp_path, CLEAN.replace(*change)).fingerprint() for change in (("1.5", "2.5"), ("b.", "c."))}
-    assert len(same) == 1
-    assert len(same | others) == 3
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("['red', 'dark red']", ["red", "dark red"]),
+        ("['red' 'dark red'\n \"it's\"]", ["red", "dark red", "it's"]),
+        ("[np.str_('red'), np.int64(2)]", ["red", 2]),
+        ('["r\\u00e9d", 2]', ["réd", 2]),
+        ("[1 2]", [1, 2]),
+        ("{'red': 1.0, 'pink': 0.3}", {"red": 1.0, "pink": 0.3}),
+        ("[Music]", "[Music]"),
+        ("[__import__('os').getpid()]", "[__import__('os').getpid()]"),
+    ],
+)
+def test_a_list_as_pandas_writes_it_is_a_list(tmp_path, cell, expected):
+    quoted = cell.replace('"', '""')
+    manifest = read(tmp_path, f'video,answer,title,text\na.mp4,"{quoted}","{quoted}",[1]\n')
+    cells = {"answer": expected, "title": cell, "text": "[1]"}
+    assert manifest.cells(0) == cells
+    assert next(manifest.all_cells()) == cells | {"#row": 2}
+
+
+@given(st.lists(st.text(), max_size=4))
+def test_any_list_of_strings_survives_its_repr(items):
+    assert decoded("text", repr(items)) == items
+
+
+def test_captions_as_pandas_writes_them(tmp_path):
+    cues = [{"start": 0, "end": 1.5, "text": 'it\'s a "\\"'}]
+    quoted = repr(cues).replace('"', '""')
+    assert read(tmp_path, f'video,captions\na.mp4,"{quoted}"\n').cues(0) == [Cue(0, 1.5, cues[0]["text"])]
+
+
+def test_json_lines_may_mix_types_in_a_column(tmp_path):
+    answers = ["yes", 2, ["no", 3], None, True]
+    manifest = read(tmp_path, "\n".join(json.dumps({"video": "a", "answer": cell}) for cell in answers), "a.jsonl")
+    assert [cells["answer"] for cells in manifest.all_cells()] == ["yes", "2", ["no", 3], None, "true"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{'video': 'b'}", "line 3: it is not JSON"),
+        ('{"video": "b"', "line 3: it is not JSON"),
+        ('["b"]', "line 3: each line must be one object"),
+        ('{"video": "b", "start": -1}', "row 3: start -1 must be 0 or more"),
+    ],
+)
+def test_a_json_lines_error_names_its_line(tmp_path, line, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, f'{{"video": "a"}}\n\n{line}\n{{"video": "c"}}\n', "a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["train.csv", "list.txt"])
+@pytest.mark.parametrize("line", ["{} {}\n", "{}\t{}\r\n", "{},{}\n\n", '"{}" {}\n'])
+def test_a_list_of_paths_and_labels_needs_no_header(tmp_path, name, line):
+    rows = [{"video": "air drumming/a 1.mp4", "label": "0"}, {"video": "/data/b.AVI", "label": "video"}]
+    manifest = read(tmp_path, "".join(line.format(*row.values()) for row in rows), name)
+    assert manifest.table.drop_columns(["#row"]).to_pylist() == rows

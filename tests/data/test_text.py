@@ -69,6 +69,16 @@ def test_a_clip_gets_the_words_in_its_window_from_any_kind_of_captions(tmp_path,
     assert skipped == ["it has no captions, and its row no text"]
 
 
+def test_word_timings_reach_a_clip_through_shards(tmp_path):
+    write_video(tmp_path / "a.mp4", audio=None)
+    (tmp_path / "a.vtt").write_text("WEBVTT\n\n00:00.500 --> 00:09.000\none<00:01.200> two<00:01.700> three\n")
+    (tmp_path / "m.csv").write_text("video,start,end\na.mp4,1,2\n")
+    prepare(open_source(tmp_path / "m.csv"), tmp_path / "out", SETTINGS, 0)
+    for source in ("m.csv", "out"):
+        (batch,) = batches(tmp_path / source, 1, needs=TEXT, training=False)
+        assert batch.clips[0].words == ((pytest.approx(0.2), "two"), (pytest.approx(0.7), "three"))
+
+
 def test_frames_may_be_letterboxed_and_taken_from_the_middle(tmp_path):
     write_video(tmp_path / "a.mp4", size=(96, 96))
     settings = ClipSettings(2, 176_400, frame_width=320, letterbox=True, middle_frames=True, sample_rate=8000)

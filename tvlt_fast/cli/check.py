@@ -1,13 +1,16 @@
 import json
 import sys
+from collections.abc import Iterator
 
 import click
 
 from ..data.source import open_source
-from ..data.survey import survey
+from ..data.survey import Finding, survey
 from ..data.tables import ROW
 from .options import json_option, workers_option
 from .printing import print_table, progress_bar
+
+PROBLEMS = ("unusable", "cut_short", "partly_read", "bad_captions", "without_sound")
 
 
 @click.command("check")
@@ -17,29 +20,41 @@ from .printing import print_table, progress_bar
 @json_option
 def command(source: str, quick: bool, workers: int, as_json: bool) -> None:
     """List every missing or bad file of SOURCE with its reason, and sum up the rest. Exits with 1 if any is bad."""
-    manifest, problems = open_source(source), []
-    totals = dict.fromkeys(("rows", "usable", "unusable", "cut_short", "without_sound", "images"), 0)
+    manifest = open_source(source)
+    problems = []
+    totals = dict.fromkeys(("rows", "usable", *PROBLEMS, "images"), 0)
     seconds = 0.0
     with progress_bar() as bar:
         for found in bar.track(survey(manifest, workers, not quick, captions=True), len(manifest), description=""):
-            kinds = {"unusable": found.error and found.error.reason, "cut_short": found.shortfall}
-            kinds["without_sound"] = None if found.error or found.has_sound else "it has no sound"
-            file = found.error.path if found.error else manifest.segment(found.row).video
-            for kind, reason in kinds.items():
-                if reason:
-                    problems.append(
-                        {"row": manifest.cell(found.row, ROW), "file": file, "problem": kind, "reason": reason}
-                    )
-                    totals[kind] += 1
+            own = list(_problems(found, manifest.segment(found.row).video))
+            row = manifest.cell(found.row, ROW)
+            problems += [{"row": row, "file": file, "problem": kind, "reason": reason} for kind, file, reason in own]
+            for kind in {kind for kind, _, _ in own}:
+                totals[kind] += 1
             totals["images"] += found.is_still
             seconds += found.end - found.start
-    problems.sort(key=lambda each: each["row"])
+    problems.sort(key=lambda problem: problem["row"])
     summary = totals | {"rows": len(manifest), "usable": len(manifest) - totals["unusable"], "hours": seconds / 3600}
     if as_json:
         click.echo(json.dumps(summary | {"problems": problems}))
     else:
         if problems:
-            print_table(problems[0], (each.values() for each in problems))
+            print_table(problems[0], (problem.values() for problem in problems))
             click.echo()
         print_table(summary, [summary.values()])
-    sys.exit(1 if totals["unusable"] else 0)
+    sys.exit(1 if totals["unusable"] or totals["bad_captions"] else 0)
+
+
+def _problems(found: Finding, video: str) -> Iterator[tuple[str, str, str]]:
+    """The kind, the file and the reason of each."""
+    if found.error:
+        yield "unusable", found.error.path, found.error.reason
+        return
+    if found.shortfall:
+        yield "cut_short", video, found.shortfall
+    for loss in found.losses:
+        yield "partly_read", loss.path, loss.reason
+    if found.caption_error:
+        yield "bad_captions", found.caption_error.path, found.caption_error.reason
+    if not found.has_sound:
+        yield "without_sound", video, "it has no sound"

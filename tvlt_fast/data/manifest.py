@@ -6,7 +6,6 @@ It stays in Arrow's buffers, which forked workers share, so ten million rows are
 import dataclasses
 import functools
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -16,18 +15,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..batch import Cells
-from ..errors import DataError
+from ..errors import DataError, MediaError
 from ..media import captions
 from ..media.captions import Cue
 from ..media.segment import Segment, Stored
+from .cells import decoded
 from .tables import ROW, read_table
+from .time_columns import find_time_columns
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val")
 STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
 PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_crc32")
-CUES = pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()}))
+CUES = pa.list_(
+    pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string(), "word_offsets": pa.list_(pa.float64())})
+)
 _TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
 
 
@@ -39,7 +42,8 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.of(str(path), path.parent, read_table(path, ("video", "image")))
+        raw = cls(str(path), path.parent, read_table(path, ("video", "image")))
+        return cls.of(raw.name, raw.root, raw._with_start_and_end() if len(raw) else raw.table)
 
     @classmethod
     def of(cls, name: str, root: Path, table: pa.Table) -> Self:
@@ -67,7 +71,7 @@ class Manifest:
         return self.table.schema.get_field_index(column) >= 0
 
     def cell(self, row: int, column: str) -> Any:
-        return self.table[column][row].as_py() if self.has(column) else None
+        return decoded(column, self.table[column][row].as_py()) if self.has(column) else None
 
     def segment(self, row: int) -> Segment:
         video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
@@ -108,23 +112,36 @@ class Manifest:
         return [name for name in self.table.column_names if name not in PLACE_COLUMNS]
 
     def cells(self, row: int) -> Cells:
-        return {name: self.table[name][row].as_py() for name in self.own_columns}
+        return {name: decoded(name, self.table[name][row].as_py()) for name in self.own_columns}
 
     def all_cells(self) -> Iterator[Cells]:
         for batch in self.table.select([ROW, *self.own_columns]).to_batches(4096):
-            yield from batch.to_pylist()
+            for cells in batch.to_pylist():
+                yield {name: decoded(name, cell) for name, cell in cells.items()}
+
+    def caption_file(self, row: int) -> str | None:
+        """The one that the row's cell names, or else the one beside its video."""
+        given = self.cell(row, "captions")
+        if given is not None or self.is_prepared:
+            return str(self.root / given) if isinstance(given, str) else None
+        try:
+            return captions.beside(self.segment(row).video)
+        except MediaError:
+            if self.cell(row, "text"):  # it can do without the captions that it cannot choose among
+                return None
+            raise
 
     def cues(self, row: int) -> list[Cue] | None:
-        """The row's timed captions: in its cell, in the file that the cell names, or in a file beside the video."""
-        if (given := self.cell(row, "captions")) is None and not self.is_prepared:
-            given = captions.beside(self.segment(row).video)
-        if isinstance(given, str):
-            return captions.read_cues(str(self.root / given))
-        return (
-            None
-            if given is None
-            else [Cue(each["start"] or 0.0, each["end"] or 0.0, each["text"] or "") for each in given]
-        )
+        """The row's timed captions: in its cell, or in its caption file."""
+        given = self.cell(row, "captions")
+        if not isinstance(given, list):
+            path = self.caption_file(row)
+            return captions.read_cues(path) if path else None
+        try:
+            return [_as_cue(listed) for listed in given]
+        except (KeyError, TypeError, ValueError) as error:
+            problem = "its row's captions must list objects with a start and an end in seconds, and text"
+            raise MediaError(self.segment(row).video, problem) from error
 
     def select(self, keep: Any) -> Self:
         return dataclasses.replace(self, table=self.table.filter(keep))
@@ -139,16 +156,6 @@ class Manifest:
     def sample(self, most: int) -> Self:
         """Always the same rows, and no more than `most`."""
         return self.select(np.random.default_rng(0).permutation(len(self)) < most)
-
-    def fingerprint(self) -> str:
-        """Changes with the rows or their order, but not when the whole folder is moved."""
-        checksum = 0
-        for name in sorted(set(self.table.column_names) - {ROW}):
-            if not pa.types.is_nested(self.table[name].type):
-                for chunk in self.table[name].chunks:
-                    cells = pc.binary_join_element_wise(chunk.cast(pa.string()), "", "\n", null_handling="replace")
-                    checksum = zlib.crc32(cells.buffers()[2] or b"", checksum)
-        return f"{len(self)} rows, checksum {checksum:08x}"
 
     def refuse_rows(self, wrong: Any, column: str, problem: str) -> None:
         """Raise for the first row that `wrong` flags, naming it and its cell."""
@@ -185,10 +192,28 @@ class Manifest:
     def _captions(self, column: str) -> pa.ChunkedArray:
         kind = self.table[column].type
         if not pa.types.is_nested(kind):
-            return self._paths(column)
+            is_listed = pc.match_substring_regex(self.text(column), r"(?s)^\[.*\]$")  # where a backslash is an escape
+            return pc.if_else(is_listed, self.text(column), self._paths(column))
         if not {"start", "end", "text"} <= set(getattr(getattr(kind, "value_type", None), "names", ())):
             raise DataError(f"{self.name}: captions must name a file, or list objects with start, end and text")
         return self.table[column]
+
+    def _with_start_and_end(self) -> pa.Table:
+        """The table, with columns such as start_time or duration turned into these two."""
+        found = find_time_columns(self.name, self.table, self._pictures())
+        times = {
+            role: pc.multiply(self._seconds(column.name), column.unit)
+            for role, column in found.items()
+            if column.name not in ("start", "end")
+        }
+        table = self.table.drop_columns([found[role].name for role in times])
+        if "duration" in times:
+            self.refuse_rows(pc.equal(times["duration"], 0), found["duration"].name, "must be more than 0")
+            start = times["start"] if "start" in times else self._seconds("start")
+            times["end"] = pc.add(pc.fill_null(start, 0.0), times.pop("duration"))
+        for role, seconds in times.items():
+            table = table.append_column(role, seconds)
+        return table
 
     def _splits(self, column: str) -> pa.ChunkedArray:
         places = pc.index_in(pc.utf8_lower(self.text(column)), pa.array(list(SPLITS)))
@@ -225,3 +250,9 @@ class Manifest:
             for part in ("hours", "minutes", "seconds")
         )
         return pc.add(pc.multiply(pc.add(pc.multiply(hours, 60), minutes), 60), seconds)
+
+
+def _as_cue(listed: dict[str, Any]) -> Cue:
+    start = float(listed["start"] or 0)
+    end = float(listed["end"] or 0)
+    return Cue(start, end, str(listed["text"] or ""), tuple(listed.get("word_offsets") or ()))

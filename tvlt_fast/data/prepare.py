@@ -175,7 +175,7 @@ class _Writer:
         if cues is None:
             return {}
         within = (cue for cue in cues if cue.end >= start and cue.start < end)
-        return {"captions": _as_cells([Cue(cue.start - start, cue.end - start, cue.text) for cue in within])}
+        return {"captions": _as_cells([cue.shifted(-start) for cue in within])}
 
     def _retry_captions(self, entries: pa.Table) -> tuple[pa.Table, list[str]]:
         """Caption files that have been mended since their rows were stored reach the index, with no new decode."""

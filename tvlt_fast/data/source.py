@@ -1,4 +1,4 @@
-"""SOURCE, as the command line takes it, and its division into training and held-out rows."""
+"""SOURCE, as the command line takes it."""
 
 import itertools
 import os
@@ -7,15 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..batch import Cells
 from ..errors import DataError
 from . import datasets, demo, shards, tables
-from .listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_below
-from .manifest import SPLITS, Manifest
-
-MAX_HELD_OUT_VIDEOS = 1000
+from .folders import list_folder
+from .listing import ANIMATION_SUFFIXES, VIDEO_SUFFIXES
+from .manifest import Manifest
 
 
 def open_source(source: str | os.PathLike) -> Manifest:
@@ -27,11 +25,11 @@ def open_source(source: str | os.PathLike) -> Manifest:
         return shards.open_shards(path) if shards.is_prepared(path) else datasets.read(path) or _list_folder(path)
     if not path.exists():
         raise DataError(f"{source} does not exist")
-    if path.suffix.lower() in VIDEO_SUFFIXES:
+    if path.suffix.lower() in VIDEO_SUFFIXES + ANIMATION_SUFFIXES:
         return _of_files(str(path), path.parent, [path.name])
     if path.suffix.lower() not in tables.SUFFIXES:
         raise DataError(f"{source} is not a folder, a video or a manifest ({', '.join(tables.SUFFIXES)})")
-    return Manifest.read(path)
+    return datasets.read_kinetics_table(path) or Manifest.read(path)
 
 
 def open_inputs(files: str | os.PathLike | Sequence[str | os.PathLike], cells: Cells | None = None) -> list[Manifest]:
@@ -59,47 +57,5 @@ def _of_files(name: str, root: Path, paths: list[str], **columns: list) -> Manif
 
 
 def _list_folder(folder: Path) -> Manifest:
-    """The first folder on a file's path is its label, after one named train, val or test, which is its split."""
-    videos = sorted(files_below(folder, VIDEO_SUFFIXES)) or sorted(files_below(folder, IMAGE_SUFFIXES))
-    if not videos:
-        raise DataError(f"{folder} holds no videos ({', '.join(VIDEO_SUFFIXES)})")
-    columns: dict[str, list] = {}
-    splits = [SPLITS.get(each.partition("/")[0].lower()) for each in videos]
-    if all(splits) and "train" in splits:
-        columns["split"] = splits
-    labels = [next(iter(each.split("/")[len(columns) : -1]), None) for each in videos]
-    return _of_files(str(folder), folder, videos, **columns | ({"label": labels} if any(labels) else {}))
-
-
-def split_for_training(manifest: Manifest, share: float, seed: int) -> tuple[Manifest, Manifest]:
-    """Training and validation rows, which never share a source video.
-
-    Without a `split` column, `share` of the source videos is held out, rounded down: none of a handful.
-    """
-    if not manifest.has("split"):
-        videos = pc.unique(manifest.sources) if share else []
-        count = min(int(share * len(videos)), MAX_HELD_OUT_VIDEOS)
-        if count < 2:  # one video has no negative to be scored against
-            return manifest, manifest.select(np.zeros(len(manifest), bool))
-        held_out = pc.is_in(
-            manifest.sources, pc.take(videos, np.random.default_rng(seed).choice(len(videos), count, False))
-        )
-        return manifest.select(pc.invert(held_out)), manifest.select(held_out)
-    is_training = pc.equal(manifest.table["split"], "train")
-    training, validation = manifest.select(is_training), manifest.select(pc.equal(manifest.table["split"], "val"))
-    if not len(training):
-        raise DataError(f"{manifest.name} has no row whose split is train")
-    leaks = pc.is_in(training.sources, pc.unique(validation.sources))
-    column = "source_video" if manifest.has("source_video") else "video"
-    training.refuse_rows(leaks, column, "is in both train and val; put all of a video's rows in one split")
-    return training, validation
-
-
-def rows_to_score(manifest: Manifest, split: str | None) -> Manifest:
-    """The named split; by default test, else val, and without a `split` column every row."""
-    if split == "all" or (split is None and not manifest.has("split")):
-        return manifest
-    for name in [split] if split else ["test", "val"]:
-        if manifest.has("split") and len(rows := manifest.select(pc.equal(manifest.table["split"], name))):
-            return rows
-    raise DataError(f"{manifest.name} has no row whose split is {split or 'test or val'}; --split all scores every row")
+    columns = list_folder(folder)
+    return _of_files(str(folder), folder, columns.pop("video"), **columns)

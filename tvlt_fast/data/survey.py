@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from ..errors import MediaError
+from ..media.captions import read_captions
 from ..media.picture import Canvas
 from ..media.segment import OpenSegment, consecutive_windows
 from .manifest import Manifest
@@ -24,11 +25,13 @@ class Finding:
     is_still: bool = False
     shortfall: str | None = None  # how it falls short of what its header or its row promises, though it is usable
     error: MediaError | None = None
+    losses: tuple[MediaError, ...] = ()  # what is skipped in a row that is usable
+    caption_error: MediaError | None = None  # which makes it unusable only for a model that reads
 
 
 def survey(manifest: Manifest, workers: int, decode: bool, captions: bool = False) -> Iterator[Finding]:
     """A finding for each row, as it is ready. With `decode`, all the sound and two frames a second are decoded;
-    without, the first frame only. With `captions`, those must be readable too.
+    without, the first frame only. With `captions`, those are read too.
     """
     pool = Workers(min(workers, len(manifest)))
     group = 1 if decode else min(1 + len(manifest) // (8 * max(workers, 1)), 32)
@@ -52,12 +55,33 @@ def _examine(manifest: Manifest, row: int, pool: Workers, decode: bool, captions
                     segment.frames(segment.frame_times(start, end, 1 + int(2 * (end - start))), THUMBNAIL)
                 segment.waveform(start, end)
                 still_alive()
-            if captions:
-                manifest.cues(row)
             shortfall = None if wanted.stored else _shortfall(segment, wanted.end)
-            return Finding(row, segment.start, segment.end, segment.sound is not None, segment.is_still, shortfall)
+            has_sound = segment.sound is not None
+            found = Finding(row, segment.start, segment.end, has_sound, segment.is_still, shortfall)
+            found = dataclasses.replace(found, losses=_lost_sound(segment))
+            return _with_captions(found, manifest) if captions else found
     except MediaError as error:
         return Finding(row, error=error)
+
+
+def _lost_sound(segment: OpenSegment) -> tuple[MediaError, ...]:
+    if segment.sound is None or not segment.sound.lost_sound:
+        return ()
+    lost = dict(segment.sound.lost_sound)
+    reason = f"{sum(lost.values()):.2f} s of its sound is damaged and left silent, first at {min(lost):.2f} s"
+    return (segment.sound.error(reason),)
+
+
+def _with_captions(found: Finding, manifest: Manifest) -> Finding:
+    try:
+        path = manifest.caption_file(found.row)
+        if path is None:
+            manifest.cues(found.row)
+        elif problem := read_captions(path).problem:
+            return dataclasses.replace(found, losses=(*found.losses, MediaError(path, problem)))
+    except MediaError as error:
+        return dataclasses.replace(found, caption_error=error)
+    return found
 
 
 def _shortfall(segment: OpenSegment, wanted_end: float | None) -> str | None:

@@ -1,8 +1,14 @@
 """CSV, JSON Lines and Parquet as Arrow tables, with tidy column names and each row's number in its file."""
 
+import contextlib
 import csv
 import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,21 +18,30 @@ import pyarrow.json
 import pyarrow.parquet
 
 from ..errors import DataError
+from .listing import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 CSV_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson"), (".parquet", ".pq")
 SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES, *PARQUET_SUFFIXES)
 ROW = "#row"  # the column of row numbers, as a spreadsheet would show them
 HEADER_ROWS = 50  # how far down the header may be
+_MEDIA_SUFFIX = "|".join(map(re.escape, VIDEO_SUFFIXES + ANIMATION_SUFFIXES + IMAGE_SUFFIXES))
+_PATH_AND_LABEL = re.compile(rf'"?((?:[^"\t,;]|, )+?(?:{_MEDIA_SUFFIX}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
+_SEVERAL_CELLS = re.compile(r"[,;\t]|^[-\d.:]+ [-\d.:]+( |$)")
 
 
 def read_table(path: Path, key_columns: tuple[str, ...]) -> pa.Table:
     """Text is stripped, blank cells are null and blank rows are dropped. One of `key_columns` must be there."""
-    suffix, numbers = path.suffix.lower(), None
+    suffix = path.suffix.lower()
     try:
-        if suffix in CSV_SUFFIXES:
-            table, numbers = _read_csv(path, key_columns)
+        if suffix in JSON_SUFFIXES:
+            table, numbers = _read_json_lines(path)
+        elif suffix not in CSV_SUFFIXES:
+            table = pyarrow.parquet.read_table(path)
+            numbers = np.arange(1, len(table) + 1)
+        elif "video" in key_columns and _lists_paths(path):
+            table, numbers = _read_paths_and_labels(path)
         else:
-            table = pyarrow.json.read_json(path) if suffix in JSON_SUFFIXES else pyarrow.parquet.read_table(path)
+            table, numbers = _read_csv(path, key_columns)
         table.validate(full=True)
     except (pa.ArrowException, OSError, UnicodeError, csv.Error) as error:
         advice = "; save it as UTF-8" if "utf8" in str(error).lower().replace("-", "") else ""
@@ -41,7 +56,7 @@ def read_table(path: Path, key_columns: tuple[str, ...]) -> pa.Table:
     if not columns.keys() & key_columns:
         raise DataError(f"{path} has no column named {' or '.join(key_columns)}; it has {', '.join(columns)}")
     filled = np.logical_or.reduce([pc.is_valid(column).to_numpy() for column in columns.values()])
-    table = pa.table(columns | {ROW: np.arange(1, len(table) + 1) if numbers is None else numbers})
+    table = pa.table(columns | {ROW: numbers})
     return table if filled.all() else table.filter(filled)
 
 
@@ -56,6 +71,68 @@ def _tidy_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return column
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.equal(column, ""), None, column)
+
+
+def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each with its number, from 1."""
+    with path.open(encoding="utf-8-sig") as file:
+        yield from ((number, line.strip()) for number, line in enumerate(file, 1) if not line.isspace())
+
+
+def _lists_paths(path: Path) -> bool:
+    """Whether it has no header, and each line is PATH LABEL, as VideoMAE and SlowFast have it."""
+    lines = [line[:4096] for _, line in itertools.islice(_filled_lines(path), 2)]
+    return bool(lines) and all(map(_PATH_AND_LABEL.fullmatch, lines))
+
+
+def _read_paths_and_labels(path: Path) -> tuple[pa.Table, np.ndarray]:
+    videos = []
+    labels = []
+    numbers = []
+    for number, line in _filled_lines(path):
+        found = _PATH_AND_LABEL.fullmatch(line[:4096])
+        if not found or _SEVERAL_CELLS.search(found[2] or ""):
+            raise DataError(
+                f"{path}, row {number}: {line[:200]!r} is not a video's path and one label; "
+                "for other columns, add a header such as video,start,end,label"
+            )
+        videos.append(found[1])
+        labels.append(found[2])
+        numbers.append(number)
+    return pa.table({"video": videos} | ({"label": labels} if any(labels) else {})), np.array(numbers)
+
+
+def _read_json_lines(path: Path) -> tuple[pa.Table, np.ndarray]:
+    try:
+        table = pyarrow.json.read_json(path)
+    except pa.ArrowInvalid:  # it takes one type for a column, and does not say which line is wrong
+        return _read_mixed_json_lines(path)
+    numbers = np.fromiter((number for number, _ in _filled_lines(path)), np.int64)
+    return table, numbers if len(numbers) == len(table) else np.arange(1, len(table) + 1)
+
+
+def _read_mixed_json_lines(path: Path) -> tuple[pa.Table, np.ndarray]:
+    rows = {}
+    for number, line in _filled_lines(path):
+        try:
+            rows[number] = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise DataError(f"{path}, line {number}: it is not JSON ({cause}): {line[:200]!r}") from error
+        if not isinstance(rows[number], dict):
+            raise DataError(f'{path}, line {number}: each line must be one object, such as {{"video": "a.mp4"}}')
+    names = dict.fromkeys(name for row in rows.values() for name in row)
+    table = pa.table({name: _as_column([row.get(name) for row in rows.values()]) for name in names})
+    return table, np.fromiter(rows, np.int64)
+
+
+def _as_column(cells: list[Any]) -> pa.Array:
+    """Cells of several types become text, as they would be in a CSV file."""
+    cells = [None if isinstance(cell, float) and math.isnan(cell) else cell for cell in cells]
+    if len({type(cell) for cell in cells if cell is not None}) == 1:
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            return pa.array(cells)
+    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells], pa.string())
 
 
 def _find_header(path: Path, key_columns: tuple[str, ...]) -> tuple[int, str, list[str]]:

@@ -1,66 +1,198 @@
 """Timed captions from WebVTT and SRT files, and the time of each word."""
 
+import collections
+import functools
 import html
-import io
+import itertools
+import logging
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import av
+from typing import NamedTuple, Self
 
 from ..errors import MediaError
+from .caption_blocks import TIME, Block, parse_blocks, seconds_of
 
-FORMATS = {".vtt": "webvtt", ".srt": "srt"}
+SUFFIXES = (".vtt", ".srt")
 MAX_BYTES = 2**26
-_MARKUP = re.compile(r"</?(?:[biucv]|font|lang|ruby|rt)(?:[ .][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}", re.IGNORECASE)
+MAX_ROLLING_GAP = 0.5  # seconds between a cue and one that repeats it
+FLASH = 0.05  # seconds; a cue this short is not there to be read
+_MARKUP = re.compile(r"</?(?:[biucv]|font|lang|ruby|rt)(?:[ .][^<>]*)?>|\{\\[^{}]*\}", re.IGNORECASE)
+_STAMP = re.compile(rf"<({TIME})>")
+_LANGUAGE = re.compile(r"([a-z]{2}|eng)([-_][\w-]+)?")
+
+logger = logging.getLogger("tvlt_fast")
 
 
 class Cue(NamedTuple):
     start: float
     end: float
     text: str
+    word_offsets: tuple[float, ...] = ()  # each word's time from `start`, where the file gives those
+
+    def shifted(self, seconds: float) -> Self:
+        return self._replace(start=self.start + seconds, end=self.end + seconds)
+
+    def timed_words(self) -> list[tuple[float, str]]:
+        """Words without times of their own are taken as evenly spread over the cue."""
+        words = self.text.split()
+        if len(self.word_offsets) == len(words):
+            return [(self.start + offset, word) for offset, word in zip(self.word_offsets, words, strict=True)]
+        return [(self.start + (at + 0.5) / len(words) * (self.end - self.start), word) for at, word in enumerate(words)]
+
+
+class Captions(NamedTuple):
+    cues: list[Cue]
+    problem: str | None  # which blocks were skipped
 
 
 def beside(video: str) -> str | None:
-    """The caption file that has the video's name, as downloaders write it."""
-    paths = (Path(video).with_suffix(language + suffix) for language in ("", ".en") for suffix in FORMATS)
-    return next((str(path) for path in paths if path.is_file()), None)
+    """The caption file that has the video's name, as downloaders write it: with no language, English, or its only."""
+    path = Path(video)
+    for suffix in SUFFIXES:  # the usual case needs no listing
+        if path.with_suffix(suffix).is_file():
+            return str(path.with_suffix(suffix))
+    try:
+        listed = _caption_files(path.parent, path.parent.stat().st_mtime_ns)
+    except OSError:
+        return None
+    found = sorted(listed.get(path.stem, []) + listed.get(path.name, []), key=_preference)
+    if not found:
+        return None
+    language, name = found[0]
+    if not _is_default(language) and len({other for other, _ in found}) > 1:
+        names = ", ".join(other for _, other in found)
+        raise MediaError(video, f"it has captions in several languages ({names}); name one in a captions column")
+    return str(path.with_name(name))
+
+
+def _is_default(language: str) -> bool:
+    return re.split("[-_]", language)[0] in ("", "en", "eng")
+
+
+def _preference(caption_file: tuple[str, str]) -> tuple:
+    language, name = caption_file
+    return not _is_default(language), language, not name.lower().endswith(".vtt"), name
+
+
+@functools.lru_cache(maxsize=1024)
+def _caption_files(folder: Path, _modified: int) -> dict[str, list[tuple[str, str]]]:
+    """The language and name of each, by the name of the video that it may belong to."""
+    found = collections.defaultdict(list)
+    for name in os.listdir(folder):
+        if name.lower().endswith(SUFFIXES):
+            stem = name.rpartition(".")[0]
+            found[stem].append(("", name))
+            video, _, language = stem.rpartition(".")
+            if _LANGUAGE.fullmatch(language.lower()):
+                found[video].append((language.lower(), name))
+    return dict(found)
 
 
 def read_cues(path: str) -> list[Cue]:
+    captions = read_captions(path)
+    if captions.problem:
+        _warn_once(f"{path}: {captions.problem}")
+    return captions.cues
+
+
+@functools.lru_cache(maxsize=4096)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def read_captions(path: str) -> Captions:
     try:
-        if (suffix := Path(path).suffix.lower()) not in FORMATS or Path(path).stat().st_size > MAX_BYTES:
+        if Path(path).suffix.lower() not in SUFFIXES or Path(path).stat().st_size > MAX_BYTES:
             raise MediaError(path, f"captions must be a .vtt or .srt file of at most {MAX_BYTES // 2**20} MiB")
         text = Path(path).read_text("utf-8-sig")
-        with av.open(io.BytesIO(text.encode()), "r", FORMATS[suffix]) as file:
-            packets: list[Any] = [each for each in file.demux() if each.size and each.pts is not None]
-            spans = (
-                [float(ticks * each.time_base) for ticks in (each.pts, each.pts + each.duration)] for each in packets
-            )
-            raw = [Cue(start, end, bytes(each).decode()) for (start, end), each in zip(spans, packets, strict=True)]
     except UnicodeError as error:
         raise MediaError(path, "its text is not UTF-8; save it as that") from error
-    except (av.FFmpegError, OSError) as error:
+    except OSError as error:
         raise MediaError(path, error.strerror or str(error)) from error
-    if not raw and text.strip() and ("-->" in text or not text.startswith("WEBVTT")):
-        raise MediaError(path, f"no cue in it can be read as {FORMATS[suffix]}")
-    # YouTube's automatic captions, which time each word, roll: every line comes again in the cues after it.
-    rolls, cues, last = any(re.search(r"<\d[\d:.]+><c>", each.text) for each in raw), [], None
-    for cue in raw:
-        lines = [line for each in cue.text.splitlines() if (line := html.unescape(_MARKUP.sub("", each)).strip())]
-        if fresh := [line for line in lines if not (rolls and line == last)]:
-            cues.append(cue._replace(text=" ".join(fresh)))
-            last = fresh[-1]
+    blocks, bad_lines = parse_blocks(text)
+    if bad_lines and not blocks:
+        raise MediaError(path, f"no cue in it can be read, from line {bad_lines[0]} on")
+    problem = None
+    if bad_lines:
+        others = f", as were {len(bad_lines) - 1} more" if len(bad_lines) > 1 else ""
+        problem = f"the block at line {bad_lines[0]} is not a cue and was skipped{others}"
+    return Captions(_as_cues(blocks), problem)
+
+
+class _Shown(NamedTuple):
+    """A cue as it is on screen, before its repeated words are dropped."""
+
+    cue: Cue
+    lines: list[list[str]]
+    starts_anew: bool  # its first line has word timings, so it is no repeat
+
+
+def _as_cues(blocks: list[Block]) -> list[Cue]:
+    shown = [_shown(block) for block in sorted(dict.fromkeys(blocks), key=lambda block: block.start)]
+    shown = [screen for screen in shown if screen.lines]
+    repeats = [0] + [_repeated_words(before, screen) for before, screen in itertools.pairwise(shown)]
+    if not _rolls(shown, repeats):
+        return [screen.cue for screen in shown]
+    cues = []
+    for screen, count in zip(shown, repeats, strict=False):
+        if fresh := screen.cue.text.split()[count:]:
+            cues.append(screen.cue._replace(text=" ".join(fresh), word_offsets=screen.cue.word_offsets[count:]))
     return cues
 
 
+def _shown(block: Block) -> _Shown:
+    """Words before the first stamp count from the cue's start, and words that share a stamp are spread to the next."""
+    pieces = _STAMP.split(_MARKUP.sub("", block.text))
+    texts = [html.unescape(piece) for piece in pieces[::2]]
+    lines = [line.split() for line in "".join(texts).split("\n") if line.strip()]
+    length = block.end - block.start
+    stamps = [0.0, *(min(max(seconds_of(stamp) - block.start, 0), length) for stamp in pieces[1::2]), length]
+    offsets: list[float] = []
+    is_inside_word = False  # karaoke stamps each syllable
+    for text, (first, last) in zip(texts, itertools.pairwise(stamps), strict=True):
+        earlier_lines, _, line = text.rpartition("\n") if not offsets else ("", "", text)
+        offsets += [first] * len(earlier_lines.split())
+        count = len(line.split()) - (is_inside_word and bool(text[:1].strip()))
+        offsets += [first + at / count * (last - first) for at in range(count)]
+        is_inside_word = bool(text[-1].strip()) if text else is_inside_word
+    is_stamped = len(texts) > 1
+    words = " ".join(itertools.chain.from_iterable(lines))
+    cue = Cue(block.start, block.end, words, tuple(offsets) if is_stamped else ())
+    return _Shown(cue, lines, is_stamped and "\n" not in texts[0].lstrip())
+
+
+def _repeated_words(before: _Shown, screen: _Shown) -> int:
+    """How many of the first words are the last lines of the cue before."""
+    if screen.starts_anew or screen.cue.start - before.cue.end > MAX_ROLLING_GAP:
+        return 0
+    words = screen.cue.text.split()
+    endings = [list(itertools.chain.from_iterable(before.lines[at:])) for at in range(-min(len(before.lines), 4), 0)]
+    matches = [len(ending) for ending in endings if words[: len(ending)] == ending]
+    # Someone who says a line twice fills both lines with it; the second is still new.
+    return max((count for count in matches if count < len(words)), default=max(matches, default=0))
+
+
+def _rolls(shown: list[_Shown], repeats: list[int]) -> bool:
+    """Automatic captions show each line again with the next. A song may repeat a line too, but only by itself."""
+    signs = [
+        screen
+        for screen, count in zip(shown, repeats, strict=False)
+        if count and (count < len(screen.cue.text.split()) or screen.cue.end - screen.cue.start < FLASH)
+    ]
+    if any(screen.cue.word_offsets for screen in signs):
+        return True
+    is_chance = len(signs) < 2 and all(len(screen.lines) == 1 for screen in signs)
+    return not is_chance and 2 * len(signs) >= len(shown) - 1
+
+
 def words_within(cues: Iterable[Cue], start: float, end: float) -> tuple[tuple[float, str], ...]:
-    """Each word with its time as a share of the window. A cue's words are taken as evenly spread over it."""
-    found = []
-    for cue in cues:
-        if cue.end >= start and cue.start < end:
-            words = cue.text.split()
-            times = (cue.start + (at + 0.5) / len(words) * (cue.end - cue.start) for at in range(len(words)))
-            found += [((time - start) / (end - start), word) for time, word in zip(times, words, strict=True)]
-    return tuple(sorted((each for each in found if 0 <= each[0] < 1), key=lambda each: each[0]))
+    """Each word with its time as a share of the window."""
+    found = [
+        ((time - start) / (end - start), word)
+        for cue in cues
+        if cue.end >= start and cue.start < end
+        for time, word in cue.timed_words()
+    ]
+    return tuple(sorted((timed for timed in found if 0 <= timed[0] < 1), key=lambda timed: timed[0]))

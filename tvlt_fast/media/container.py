@@ -56,9 +56,9 @@ class Container:
         self.video = _preferred(videos)
         self.audio = _preferred(self.av.streams.audio)
         self.is_still = self.video is not None and (self.format == "image2" or self.format.endswith("_pipe"))
+        self._is_converted = converted is not None
         if converted:
             self.is_still = converted.is_still
-            self.size = converted.video.getbuffer().nbytes
         self.lost_sound: list[tuple[float, float]] = []  # the time and length of each packet that did not decode
         self._identity = path, byte_range, status.st_ino, status.st_size, status.st_ctime_ns
         self._demuxer = recent.demuxers.take(self._identity) or self.av  # the decoders are always this file's own
@@ -261,7 +261,7 @@ class Container:
 
     def _cut_off_at(self, stream: Any) -> float | None:
         """When the first packet that the index places beyond the end of the file is due, if there is one."""
-        if "mp4" not in self.format or not stream.frames:
+        if "mp4" not in self.format or not stream.frames or self._is_converted:
             return None
         entries = stream.index_entries
         whole = bisect.bisect(range(len(entries)), self.size, key=lambda at: entries[at].pos + entries[at].size)

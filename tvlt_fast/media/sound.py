@@ -71,6 +71,8 @@ def _decode(file: Container, start: float, end: float) -> Iterator[Any]:
     for packet in packets:
         frames = _decode_packet(decoder, packet, example)
         if frames is None:
+            if packet.is_corrupt and (packet.pos or 0) + packet.size >= file.size:
+                break  # the file is cut short, which is reported as that
             time = start if packet.pts is None else file.seconds(file.audio, packet.pts)
             lost.append((time, float((packet.duration or 0) * file.audio.time_base)))
             yield None

@@ -1,7 +1,8 @@
 """One of the user's own classes for each clip."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from ..batch import Cells
 from ..errors import DataError
-from .supervised import BadLabel, LabelSettings, Supervised, cell, read_labels, rivals_above
+from .labels import distinct_labels, label_key, label_name, read_labels
+from .supervised import BadLabel, LabelSettings, Supervised, cell, rivals_above
 from .task import Answer
 
 
@@ -21,7 +23,7 @@ class Classify(Supervised):
     def labels_of(cls, settings: LabelSettings, rows: Iterable[Cells]) -> list[str]:
         if settings.labels_file:
             return read_labels(settings.labels_file)
-        labels = sorted({_name(cells["label"]) for cells in rows if cells.get("label") is not None})
+        labels = distinct_labels(_names_in(rows))
         if len(labels) < 2:
             raise DataError(
                 f"classify needs two classes or more, in a column named label or as folders; found {labels}"
@@ -30,13 +32,17 @@ class Classify(Supervised):
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
-        return {label: place for place, label in enumerate(self.labels)}
+        """By name, and failing that by key, so that a list of labels may itself tell A from a."""
+        by_key = {label_key(label): place for place, label in enumerate(self.labels)}
+        return by_key | {label: place for place, label in enumerate(self.labels)}
 
     def target(self, cells: Cells) -> Tensor:
-        if (label := _name(cell(cells, "label"))) not in self._places:
+        label = _name(cells)
+        place = self._places.get(label, self._places.get(label_key(label)))
+        if place is None:
             known = ", ".join(self.labels[:8]) + ", ..." * (len(self.labels) > 8)
             raise BadLabel(f"label {label!r} is not one that the model is trained on ({known})")
-        return torch.tensor(self._places[label])
+        return torch.tensor(place)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="sum")
@@ -48,6 +54,16 @@ class Classify(Supervised):
         return {"label": self.labels[int(logits.argmax())], "probability": logits.softmax(0).max().item()}
 
 
-def _name(value: object) -> str:
-    """3, 3.0 and "3" are one class, whichever format the manifest has."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def _name(cells: Cells) -> str:
+    label = cell(cells, "label")
+    if isinstance(label, list) and all(isinstance(item, str) for item in label):
+        if len(label) != 1:
+            raise BadLabel(f"label {label!r} lists {len(label)} classes, and classify takes one for each row")
+        return label[0]
+    return label_name(label)
+
+
+def _names_in(rows: Iterable[Cells]) -> Iterator[str]:
+    for cells in rows:
+        with contextlib.suppress(BadLabel):  # `check_rows` names the row
+            yield _name(cells)

@@ -2,10 +2,8 @@
 
 import abc
 import dataclasses
-import json
 import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -14,9 +12,10 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, Cells, ClipInfo
-from ..errors import SettingError, WeightsError
+from ..errors import WeightsError
 from ..models.base import Model
 from ..settings import Settings, setting
+from .labels import read_labels as read_labels
 from .task import Answer, Pass, Rows, Task, mean_of_each
 
 
@@ -30,7 +29,7 @@ class Unlabelled(BadLabel):
 
 @dataclasses.dataclass(frozen=True)
 class LabelSettings(Settings):
-    labels_file: str = setting("", "JSON with the labels in order, or each one's index; by default the data's own")
+    labels_file: str = setting("", "JSON that lists the labels, or maps them to or from indices")
 
 
 class Supervised(Task):
@@ -146,16 +145,3 @@ def listed(value: Any) -> list[str]:
 def rivals_above(logits: Tensor, right: int) -> int:
     """Ties, and NaN, count against the right answer."""
     return int((~(logits < logits[right])).sum()) - 1
-
-
-def read_labels(path: str) -> list[str]:
-    try:
-        stored = json.loads(Path(path).read_bytes())
-        labels = stored if isinstance(stored, list) else sorted(stored, key=stored.get)
-        if len(set(labels)) < len(labels) or (
-            isinstance(stored, dict) and set(stored.values()) != set(range(len(labels)))
-        ):
-            raise ValueError("each label and each index from 0 up must occur once")
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise SettingError(f"labels_file {path} cannot be used: {error}") from error
-    return [str(each) for each in labels]

@@ -1,12 +1,14 @@
 """Published datasets, read from their own layouts into the one manifest form. docs/datasets.md shows each layout."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
 
 from ...errors import DataError
 from ..manifest import Manifest
-from . import mosei, pretraining, retrieval, vqa
+from . import kinetics, mosei, pretraining, retrieval, vqa
 
 # Each is recognised by any one of its marks.
 READERS = {
@@ -26,9 +28,20 @@ def read(folder: Path) -> Manifest | None:
     ]
     found += [("VQA", vqa.read_authors)] * vqa.is_authors(folder)
     found += [("Places audio captions", retrieval.read_places)] * retrieval.is_places(folder)
-    if not found:
+    found += [("Kinetics", kinetics.read)] * bool(kinetics.tables_in(folder))
+    return _read_as(folder, *found[0]) if found else None
+
+
+def read_kinetics_table(path: Path) -> Manifest | None:
+    """The clips that one of Kinetics' own tables lists; None for any other file."""
+    if not kinetics.is_table(path):
         return None
-    name, reader = found[0]
+    folder = path.absolute().parent
+    folder = folder.parent if folder.name == "annotations" else folder
+    return _read_as(folder, "Kinetics", functools.partial(kinetics.read, tables=[path]))
+
+
+def _read_as(folder: Path, name: str, reader: Callable[[Path], pa.Table]) -> Manifest:
     try:
         table = reader(folder)
     except (OSError, ValueError, KeyError, TypeError, IndexError, pa.ArrowException) as error:

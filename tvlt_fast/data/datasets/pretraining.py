@@ -5,8 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..manifest import CUES
 from .common import read_json, videos_by_id
+
+CUES = pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()}))  # no word timings
 
 
 def read(folder: Path) -> pa.Table:

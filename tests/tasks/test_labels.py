@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from tvlt_fast import Tvlt
+from tvlt_fast.errors import SettingError
+from tvlt_fast.tasks.classify import Classify
+from tvlt_fast.tasks.labels import read_labels
+from tvlt_fast.tasks.supervised import BadLabel, LabelSettings
+
+
+def classify(labels):
+    return Classify(Tvlt.untrained(labels, width=16, depth=1, heads=1, decoder_depth=0), LabelSettings())
+
+
+def labels_of(*cells):
+    return Classify.labels_of(LabelSettings(), [{"label": cell} for cell in cells])
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["dog", "Dog", "DOG", ["dog"]],
+        ["1", "1.0", 1, 1.0, "1,0"],
+        ["caf\u00e9", "cafe\u0301", "CAF\u00c9"],
+        ["ice cream", "ice  cream", "ice\u00a0cream"],
+    ],
+)
+def test_spellings_of_a_class_are_one_class_named_by_the_commonest(spellings):
+    labels = labels_of(*reversed(spellings), spellings[0], "zebra")
+    assert labels == [spellings[0], "zebra"]
+    task = classify(labels)
+    assert {int(task.target({"label": spelling})) for spelling in spellings} == {0}
+
+
+def test_classes_that_differ_keep_their_names_and_their_order():
+    names = ["Zebra", "ant", "1.1", "1.10", "10", "2.0", "007", "7", "cafe", "café"]
+    assert labels_of(*names) == sorted(names)
+
+
+def test_a_model_whose_labels_tell_cases_apart_still_does():
+    task = classify(["A", "a"])
+    assert [int(task.target({"label": label})) for label in "Aa"] == [0, 1]
+
+
+def test_several_classes_in_a_row_are_refused():
+    with pytest.raises(BadLabel, match="lists 2 classes"):
+        classify(["cat", "dog"]).target({"label": ["cat", "dog"]})
+
+
+LABELS = [f"class {name}" for name in "lkjihgfedcba"]
+ID2LABEL = {str(index): LABELS[index] for index in sorted(range(12), key=str)}
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        LABELS,
+        ID2LABEL,
+        {label: int(index) for index, label in ID2LABEL.items()},
+        {label: index for index, label in ID2LABEL.items()},
+        {"model_type": "videomae", "id2label": ID2LABEL},
+    ],
+)
+def test_a_labels_file_in_any_usual_form(tmp_path, stored):
+    (tmp_path / "labels.json").write_text(json.dumps(stored), "utf-8-sig")
+    assert read_labels(str(tmp_path / "labels.json")) == LABELS
+
+
+@pytest.mark.parametrize("stored", [["a", "a"], {"1": "a", "2": "b"}, {"a": 0, "b": 0}, {"a": {}}, 3])
+def test_a_labels_file_with_gaps_or_repeats_is_refused(tmp_path, stored):
+    (tmp_path / "labels.json").write_text(json.dumps(stored))
+    with pytest.raises(SettingError, match="cannot be used"):
+        read_labels(str(tmp_path / "labels.json"))

@@ -1,0 +1,78 @@
+"""Kinetics as it is downloaded: clips named after their YouTube videos, and a table of labels for each split."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ...errors import MediaError
+from ...media.container import Container
+from ..folders import split_named, warn_left_out
+from ..listing import VIDEO_SUFFIXES, files_below
+from ..manifest import SPLITS
+from ..tables import read_table
+from .common import table_of
+
+PROBED_FILES = 8
+MAX_EXCESS = 2.0  # seconds by which a clip that is cut already may be longer than its row says
+
+
+def is_table(path: Path) -> bool:
+    """One of Kinetics' own, to which no column of files has been added."""
+    if path.suffix.lower() != ".csv" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        names = set(re.findall(rb"\w+", file.readline(2**12).lower()))
+    return {b"youtube_id", b"time_start", b"time_end"} <= names and b"video" not in names
+
+
+def tables_in(folder: Path) -> list[Path]:
+    return sorted(filter(is_table, [*folder.glob("[!.]*.csv"), *folder.glob("annotations/[!.]*.csv")]))
+
+
+def read(folder: Path, tables: list[Path] | None = None) -> pa.Table:
+    """Only the videos that are there: no download is complete. With `tables`, only those that these list."""
+    listed: dict[str, list[dict[str, Any]]] = {}
+    for table_path in tables or tables_in(folder):
+        for cells in read_table(table_path, ("youtube_id",)).to_pylist():
+            split = SPLITS.get((cells.get("split") or re.split("[-_]", table_path.stem)[-1]).lower(), "test")
+            start = float(cells["time_start"])
+            end = float(cells["time_end"])
+            row = {"split": split, "label": cells.get("label")}
+            listed[f"{cells['youtube_id']}_{start:06.0f}_{end:06.0f}"] = [row]
+            listed.setdefault(cells["youtube_id"], []).append(row | {"start": start, "end": end})
+    rows = []
+    unlisted = []
+    for path in _videos(folder):
+        folders = path.split("/")[:-1]
+        own = listed.get(_stem(path))
+        if len(folders) > 1 and split_named(folders[0]) and (own or not tables):  # sorted into classes already
+            own = [row | {"split": split_named(folders[0]), "label": folders[1]} for row in own or [{}]]
+        rows += [{"video": path} | row for row in own or []]
+        unlisted += [] if own or tables else [path]
+    warn_left_out(folder, unlisted, "in none of its tables")
+    table = table_of(rows)
+    return table.drop_columns(["start", "end"]) if "start" in table.column_names and _are_cut(folder, rows) else table
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def _videos(folder: Path) -> list[str]:
+    """The published archive has a folder of replacements for clips that are damaged."""
+    paths = sorted(files_below(folder, VIDEO_SUFFIXES))
+    replaced = {_stem(path) for path in paths if path.startswith("replacement")}
+    return [path for path in paths if path.startswith("replacement") or _stem(path) not in replaced]
+
+
+def _are_cut(folder: Path, rows: list[dict[str, Any]]) -> bool:
+    """A file named by its id alone may be the whole video or just the clip. Its length tells."""
+    for row in [row for row in rows if "start" in row][:PROBED_FILES]:
+        with contextlib.suppress(MediaError), Container(folder / row["video"]) as file:
+            if file.duration > row["end"] - row["start"] + MAX_EXCESS:
+                return False
+    return True
