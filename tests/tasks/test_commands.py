@@ -11,8 +11,9 @@ import torch
 
 import tvlt_fast
 from tests.media.support import picture, write_video
+from tests.models.support import SMALL
 from tests.tasks.support import as_json, rows_of, train, write_manifest
-from tests.train.support import cli, finish, flags, metrics, start
+from tests.train.support import cli, finish, flags, metrics, start, train_arguments
 from tvlt_fast.models.patches import PatchEmbedding
 from tvlt_kernels import log_mel
 
@@ -202,3 +203,43 @@ def test_weights_that_were_not_trained_for_a_command_are_refused(runs, clips, tm
     assert as_json("predict", whole, video, "--recipe", "retrieval-tiny") == as_json(
         "predict", runs["retrieval"], video
     )
+
+
+def test_no_message_lets_a_name_command_the_terminal(runs, clips, tmp_path):
+    odd = tmp_path / "a\x1b]0;title\x07\x9b2J"
+    odd.mkdir()
+    (odd / "empty.mp4").touch()
+    video = clips.with_name("000.mp4")
+    for status, *arguments in [
+        (1, *train_arguments(odd, tmp_path / "run")),
+        (1, "eval", odd / "absent", "--data", clips),
+        (1, "embed", runs["pretrain"], video, odd / "empty.mp4", *flags(**HERE), "--out", odd / "e.npy"),
+        (0, "prepare", video, "--out", odd / "shards", "--workers", 0),
+        (2, "check", clips, odd),
+    ]:
+        said = cli(*arguments, status=status).output
+        assert "a\\x1b]0;title\\x07" in said
+        assert not set(said) & set("\x1b\x07\x9b")
+
+
+def test_weights_without_an_audio_side_draw_and_embed_frames_alone(clips, tmp_path):
+    """As ImageNet MAE's are. Untrained audio layers would give noise that looks like a result."""
+    model = tvlt_fast.Tvlt(tvlt_fast.TvltConfig(**SMALL))
+    tvlt_fast.export(model, tmp_path / "whole.ckpt", "authors")
+    stored = torch.load(tmp_path / "whole.ckpt")
+    for name in [name for name in stored if name.startswith(("patch_embed_a.", "mae_score_audio."))]:
+        del stored[name]
+    torch.save(stored, tmp_path / "mae.ckpt")
+    video = clips.with_name("000.mp4")
+    said = cli("reconstruct", tmp_path / "mae.ckpt", video, "--out", tmp_path / "a.png", *flags(**HERE)).stderr
+    assert "only the frames are used" in said
+    assert PIL.Image.open(tmp_path / "a.png").height == 3 * 228 - 4
+    (row,) = tvlt_fast.embed(tmp_path / "mae.ckpt", video, workers=0).rows
+    expected = model.embed(tvlt_fast.load_clip(video).frames[None], torch.zeros(1, 16, 128), [0])
+    np.testing.assert_allclose(row["embedding"], expected[0].detach(), atol=1e-5)
+
+
+def test_a_decoder_that_training_left_idle_draws_nothing(clips, tmp_path):
+    run = train("pretrain-tiny", clips, tmp_path / "run", steps=1, batch=4, reconstruction_weight=0)
+    refused = cli("reconstruct", run, clips.with_name("000.mp4"), "--out", tmp_path / "a.png", status=1)
+    assert "has no trained decoder" in refused.stderr

@@ -76,6 +76,7 @@ def test_vqa_scores_follow_the_benchmark():
         assert soft_scores({"answer": people}).get("2", 0) == pytest.approx(expected)
     given = ["A Red-Car!", "1,000", "2.5", "dont know", "a"]
     assert [normalised(each) for each in given] == ["red car", "1000", "2.5", "don't know", "a"]
+    assert normalised("Cafe\u0301") == normalised("caf\u00e9")
 
 
 def test_an_answer_outside_the_list_scores_nowhere():

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 from click.testing import CliRunner
 
@@ -54,3 +55,15 @@ def metrics(run, name="metrics.jsonl"):
 
 def losses(run):
     return [(row["step"], row["loss"], row.get("validation_loss", 0.0)) for row in metrics(run)]
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.train.support import cli, finish, losses, metrics, start, train_arguments
+from tests.train.support import cli, finish, losses, metrics, snapshot, start, train_arguments, wait_until
 from tvlt_fast import Tvlt
 from tvlt_fast.models.weights import checkpoints_of
 from tvlt_fast.train.evaluate import Scores
@@ -34,7 +35,7 @@ def unfinished(undisturbed, tmp_path):
     """As if killed just before the last checkpoint."""
     run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
     shutil.rmtree(checkpoints_of(run)[-1])
-    for name in ("config.json", "model.safetensors"):
+    for name in ("config.json", "model.safetensors", "state.json"):
         (run / name).unlink()
     return run
 
@@ -44,14 +45,6 @@ def assert_as_undisturbed(run, undisturbed):
     torch.testing.assert_close(
         *(Tvlt.from_pretrained(each).state_dict() for each in (run, undisturbed)), atol=0, rtol=0
     )
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert process.poll() is None, process.communicate()[1]
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
 
 
 def test_sigkill_at_random_moments_and_mid_save(clips, undisturbed, tmp_path):
@@ -99,6 +92,65 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(clips, undisturbed
     assert_as_undisturbed(unfinished, undisturbed)
 
 
+def test_strays_and_what_a_power_cut_leaves_do_not_stop_a_resume(clips, undisturbed, unfinished):
+    stray = shutil.copytree(checkpoints_of(unfinished)[-1], unfinished / "checkpoints/step-0000008-v2")
+    lines = (unfinished / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    (unfinished / "metrics.jsonl").write_bytes(
+        b"".join([*lines[:9], bytes(99), *lines[9:28], b'{"st', bytes(99), b"\n"])
+    )
+    (unfinished / "skipped.jsonl").write_bytes(bytes(4096) + b"\n[]\n{}\n")
+    cli(*train_arguments(clips, unfinished, **RUN))
+    assert_as_undisturbed(unfinished, undisturbed)
+    assert stray.is_dir()
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(clips, unfinished):
+    cli(*train_arguments(clips, unfinished, **RUN))
+    board = EventAccumulator(str(unfinished / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("loss")] == [
+        (step, pytest.approx(loss)) for step, loss, _ in losses(unfinished)
+    ]
+
+
+def test_a_finished_run_is_extended_by_raising_its_steps(clips, undisturbed, tmp_path):
+    run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
+    said = cli(*train_arguments(clips, run, **RUN | {"steps": 33})).stderr
+    assert "Extending the run from 30 to 33 steps" in said
+    assert losses(run)[:30] == losses(undisturbed)
+    assert [step for step, *_ in losses(run)[30:]] == [31, 32, 33]
+    assert (run / "model.safetensors").read_bytes() == (run / "checkpoints/step-0000033/model.safetensors").read_bytes()
+    assert "already finished its 33" in cli(*train_arguments(clips, run, **RUN | {"steps": 33})).stderr
+    shutil.rmtree(run / "checkpoints")
+    assert "no checkpoint left" in cli(*train_arguments(clips, run, **RUN | {"steps": 40}), status=1).stderr
+    assert (run / "model.safetensors").exists()
+
+
+def test_an_extension_that_is_stopped_gives_its_latest_weights(clips, undisturbed, tmp_path, monkeypatch):
+    run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
+    monkeypatch.setattr("tvlt_fast.train.loop.score", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    cli(*train_arguments(clips, run, **RUN | {"steps": 50}), status=143)
+    latest = Tvlt.from_pretrained(run / "checkpoints/step-0000032")
+    torch.testing.assert_close(Tvlt.from_pretrained(run).state_dict(), latest.state_dict(), atol=0, rtol=0)
+    assert "steps was 50" in cli(*train_arguments(clips, run, **RUN), status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_damaged_weights_are_never_used(clips, undisturbed, unfinished, tmp_path, name, is_finished):
+    run = shutil.copytree(undisturbed, tmp_path / "done", symlinks=True) if is_finished else unfinished
+    path = (run if is_finished else checkpoints_of(run)[-1]) / name
+    data = bytearray(path.read_bytes())
+    data[data.index(b'"max_frames": 64') + 15 if name == "config.json" else -10] ^= 1
+    path.write_bytes(data)
+    for arguments in (
+        ("eval", run, "--data", clips),
+        ("embed", run, clips.with_name("000.mp4")),
+        ("export", run, "--format", "authors", "--out", tmp_path / "a.ckpt"),
+        train_arguments(clips, tmp_path / "next", init=run),
+    ):
+        assert f"is damaged: {name} has changed" in cli(*arguments, status=1).stderr
+
+
 def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted(clips, unfinished):
     for folder in checkpoints_of(unfinished):
         (folder / "optimiser.safetensors").unlink()
@@ -128,10 +180,6 @@ def test_the_last_few_and_the_best_are_kept(clips, tmp_path, monkeypatch):
     cli(*train_arguments(clips, tmp_path, steps=6, save_every=1, keep=2))
     assert [folder.name for folder in checkpoints_of(tmp_path)] == [f"step-{step:07}" for step in (3, 5, 6)]
     assert (tmp_path / "best").resolve() == checkpoints_of(tmp_path)[0]
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(

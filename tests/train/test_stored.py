@@ -1,20 +1,28 @@
-"""What version 0.1 wrote must open in every later one. tests/stored/ is never regenerated."""
+"""What any version wrote must open in every later one. tests/stored/ is never regenerated."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
+import PIL.Image
 import pytest
 import torch
 
-from tests.media.support import write_video
-from tests.train.support import cli, losses
+from tests.data.support import batches
+from tests.media.support import numbers_of, picture, write_video
+from tests.tasks.support import as_json
+from tests.train.support import cli, losses, metrics, snapshot
 from tvlt_fast import Tvlt
+from tvlt_fast.batch import ClipSettings
+from tvlt_fast.data.prepare import prepare
+from tvlt_fast.data.source import open_source
 from tvlt_fast.models.weights import checkpoints_of
 from tvlt_fast.train import checkpoints
 from tvlt_fast.train.evaluate import trained
 
-RUN = Path(__file__).parents[1] / "stored/run-1"
+STORED = Path(__file__).parents[1] / "stored"
+RUN = STORED / "run-1"
 
 
 def test_the_weights_give_the_state_that_they_gave():
@@ -27,22 +35,97 @@ def test_the_weights_give_the_state_that_they_gave():
     )
 
 
+def copy_of(stored, folder, data=None, **fields):
+    """The arguments that resume a copy of the run, but for --data. `data` is the checksum that it has stored."""
+    run = shutil.copytree(stored, folder / "run", symlinks=True)
+    record = json.loads((run / "run.json").read_text())
+    recipe = record["recipe"] | {"base": "pretrain"}
+    (folder / "recipe.toml").write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in recipe.items()))
+    record |= {"recipe": record["recipe"] | fields, "data": data or record["data"]}
+    (run / "run.json").write_text(json.dumps(record))
+    return "train", folder / "recipe.toml", "--out", run
+
+
+def write_videos(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_video(folder / name, 1)
+    return folder
+
+
 @pytest.mark.parametrize("precision", ["auto", "fp8"])
 def test_the_run_carries_on_with_its_optimiser(tmp_path, precision):
-    run, recipe = shutil.copytree(RUN, tmp_path / "run"), json.loads((RUN / "run.json").read_text())["recipe"]
-    record = json.loads((run / "run.json").read_text())
-    record["recipe"]["precision"] = precision
-    (run / "run.json").write_text(json.dumps(record))
-    (tmp_path / "videos").mkdir()
-    for name in "ab":
-        write_video(tmp_path / f"videos/{name}.mp4", 1)
-    (tmp_path / "recipe.toml").write_text(
-        "".join(f"{name} = {json.dumps(value)}\n" for name, value in (recipe | {"base": "pretrain"}).items())
-    )
-    said = cli("train", tmp_path / "recipe.toml", "--data", tmp_path / "videos", "--out", run)
+    videos = write_videos(tmp_path / "videos", "a.mp4", "b.mp4")
+    said = cli(*copy_of(RUN, tmp_path, precision=precision), "--data", videos)
     assert "Carrying on from step 1" in said.stderr
-    assert [step for step, *_ in losses(run)] == [1, 2]
-    assert checkpoints.read_optimiser(checkpoints_of(run)[-1])["cls_token/step"] == 2
+    assert [step for step, *_ in losses(tmp_path / "run")] == [1, 2]
+    assert checkpoints.read_optimiser(checkpoints_of(tmp_path / "run")[-1])["cls_token/step"] == 2
+
+
+def test_a_version_1_run_knows_a_folder_that_is_now_read_differently(tmp_path):
+    videos = write_videos(tmp_path / "videos", "train/cat/a.mp4", "test/dog/b.mp4", "stray.mp4")
+    arguments = *copy_of(RUN, tmp_path, "3 rows, checksum 7e123330"), "--data", videos
+    assert "Carrying on from step 1" in cli(*arguments).stderr
+    assert "Carrying on from step 2" in cli(*arguments, "--steps", 3).stderr
+    scores = as_json("eval", tmp_path / "run", "--data", videos)
+    assert (scores["split"], scores["training_rows"]) == ("test", 1)  # that version took it for a class
+
+
+def test_a_version_1_run_knows_a_table_that_is_now_read_differently_and_no_other(tmp_path):
+    table = write_videos(tmp_path, "a.mp4", "b.mp4") / "m.csv"
+    text = 'video,start_time,duration,label,answer\n.\\a.mp4,0,1,Dog,"[1, 2]"\nb.mp4,0:00.5,1,dog,x\n'
+    arguments = *copy_of(RUN, tmp_path, "2 rows, checksum d8052c9e"), "--data", table
+    table.write_text(text.replace("Dog", "cat"))
+    assert "no record of each row" in cli(*arguments, status=1).stderr
+    table.write_text(text)
+    assert "Carrying on from step 1" in cli(*arguments).stderr
+
+
+def test_a_version_1_run_keeps_its_hold_out(tmp_path):
+    table = write_videos(tmp_path, "a.mp4", "b.mp4", "c.mp4", "d.mp4") / "m.csv"
+    table.write_text("video\na.mp4\nb.mp4\nc.mp4\nd.mp4\n")
+    arguments = copy_of(RUN, tmp_path, "4 rows, checksum a63b83f1", validation_share=0.5)
+    scores = as_json("eval", tmp_path / "run", "--data", table)
+    assert (scores["split"], scores["scored"], scores["training_rows"]) == ("val", 2, 0)
+    cli(*arguments, "--data", table)
+    assert [row["video"] for row in metrics(tmp_path / "run", "held_out.jsonl")] == ["c.mp4", "d.mp4"]
+
+
+def prepare_again(shards, folder):
+    """From the table that the stored shards were made of."""
+    (folder / "m.csv").write_text("video,label\na.mov,loud\nb.png,still\n")
+    return prepare(open_source(folder / "m.csv"), shards, ClipSettings(1, 4410), workers=0)
+
+
+@pytest.mark.parametrize("name", ["shards-1", "shards-2"])
+def test_whole_shards_open_and_are_left_as_they_are(tmp_path, name):
+    shards = shutil.copytree(STORED / name, tmp_path / "shards")
+    (shards / ".lock").touch()
+    before = snapshot(shards)
+    assert prepare_again(shards, tmp_path).rows == 2
+    assert snapshot(shards) == before
+    (batch,) = batches(shards, 2, training=False, settings=ClipSettings(1, 4410))
+    assert sorted(numbers_of(frames)[0] for frames in batch.video) == [0, 9]
+
+
+def test_version_1_shards_are_repaired_and_their_run_carries_on(tmp_path):
+    shards = shutil.copytree(STORED / "shards-1", tmp_path / "shards")
+    os.truncate(shards / "shard-000000.tar", 8000)
+    PIL.Image.fromarray(picture(9)).save(tmp_path / "b.png")
+    for _ in range(2):
+        assert prepare_again(shards, tmp_path).rows == 2
+    assert [cell is None for cell in open_source(shards).table["shard_crc32"].to_pylist()] == [True, False]
+    said = cli(*copy_of(RUN, tmp_path, "2 rows, checksum ab1884b5"), "--data", shards)
+    assert "Carrying on from step 1" in said.stderr
+
+
+def test_a_version_2_run_knows_its_rows_and_is_extended(tmp_path):
+    videos = write_videos(tmp_path / "videos", "a.mp4", "b.mp4", "c.mp4", "d.mp4")
+    said = cli(*copy_of(STORED / "run-2", tmp_path), "--data", videos, "--steps", 2).stderr
+    assert "2 rows to train on and 2 held out" in said
+    assert "changed rows" not in said
+    assert [step for step, *_ in losses(tmp_path / "run")] == [1, 2]
+    assert [row["video"] for row in metrics(tmp_path / "run", "held_out.jsonl")] == ["c.mp4", "d.mp4"]
 
 
 def test_weights_that_were_trained_in_fp8_open(tmp_path):

@@ -13,7 +13,8 @@ from ..models.base import Prompt
 from ..models.reserve import Reserve
 from .choice import Choice, ChoiceSettings
 from .contrast import unit
-from .supervised import LabelSettings, cell, read_labels
+from .labels import read_labels
+from .supervised import LabelSettings, cell
 
 SCALE = 100
 _BLANK = re.compile(r"_{2,}|\[MASK\]|<\|MASK\|>")

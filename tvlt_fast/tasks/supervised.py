@@ -15,7 +15,6 @@ from ..batch import Batch, Cells, ClipInfo
 from ..errors import WeightsError
 from ..models.base import Model
 from ..settings import Settings, setting
-from .labels import read_labels as read_labels
 from .task import Answer, Pass, Rows, Task, mean_of_each
 
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import torch
@@ -15,7 +16,8 @@ from ..batch import Cells, Needs
 from ..errors import DataError
 from ..models.names import VQA_ANSWERS
 from ..settings import setting
-from .supervised import BadLabel, LabelSettings, Supervised, Unlabelled, cell, listed, read_labels
+from .labels import read_labels
+from .supervised import BadLabel, LabelSettings, Supervised, Unlabelled, cell, listed
 from .task import Answer
 
 _NUMBERS = "zero one two three four five six seven eight nine ten"
@@ -85,7 +87,7 @@ class Vqa(Supervised):
 @functools.lru_cache(maxsize=2**16)
 def normalised(answer: str) -> str:
     """By the benchmark's rules: lower case, digits for numbers, and no articles or punctuation."""
-    answer = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)", "", answer.lower())
+    answer = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)", "", unicodedata.normalize("NFC", answer.lower()))
     words = (_WORDS.get(word, word) for word in re.sub(r"""[;/\[\]"{}()=+\\_\-><@`,?!]""", " ", answer).split())
     return " ".join(filter(None, words)) or answer.strip()
 

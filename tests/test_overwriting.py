@@ -1,0 +1,119 @@
+"""No command replaces an input or someone else's file; each may replace its own earlier output."""
+
+import json
+import shutil
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from tests.media.support import picture
+from tests.tasks.support import rows_of, train, write_manifest
+from tests.train.support import cli, flags, snapshot, train_arguments
+from tvlt_fast.train.run_folder import OWN_NAMES
+
+HERE = flags(workers=0, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def runs(clips, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    return {name: train(f"{name}-tiny", clips, folder / name, steps=1, batch=4) for name in ("pretrain", "vqa")}
+
+
+def assert_refused(folder, message, *arguments):
+    before = snapshot(folder)
+    assert message in cli(*arguments, status=1).stderr
+    assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("name", [*OWN_NAMES, "checkpoints/step-0000001/notes.txt", "best/notes.txt"])
+def test_train_takes_no_name_that_a_folder_has_already(clips, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text('{"step": 5, "recipe": "mine", "data": "mine"}\n')
+    assert_refused(tmp_path, f"holds {name.split('/')[0]}, and no run.json", *train_arguments(clips, tmp_path))
+
+
+def test_train_shares_a_folder_and_spares_what_is_put_there_later(clips, tmp_path):
+    (tmp_path / "slurm.out").write_text("mine")
+    (tmp_path / "checkpoints").mkdir()
+    cli(*train_arguments(clips, tmp_path, steps=1))
+    (tmp_path / "best").unlink()
+    theirs = [tmp_path / name for name in ("slurm.out", "best", "checkpoints/step-0000001/notes.txt")]
+    for path in theirs:
+        path.write_text("mine")
+    cli(*train_arguments(clips, tmp_path, steps=5, save_every=1, keep=2))
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
+    (tmp_path / "model.safetensors").write_text("mine")
+    assert_refused(tmp_path, "is not as this run wrote it", *train_arguments(clips, tmp_path, steps=6))
+
+
+def test_an_out_that_is_the_data_is_refused(clips, runs, tmp_path):
+    videos = tmp_path / "videos"
+    videos.mkdir()
+    shutil.copy(clips.with_name("000.mp4"), videos)
+    manifest = write_manifest(tmp_path / "m.csv", rows_of(clips)[:1])
+    cli("prepare", videos, "--out", tmp_path / "shards", "--workers", 0)
+    for data in (videos, manifest, tmp_path / "shards"):
+        assert_refused(tmp_path, "would write over or among the data", *train_arguments(data, data))
+        assert_refused(tmp_path, str(data), "prepare", data, "--out", data)
+    run = shutil.copytree(runs["pretrain"], tmp_path / "run")
+    assert_refused(tmp_path, "would write over", *train_arguments(run / "held_out.jsonl", run))
+
+
+@pytest.mark.parametrize("name", ["shards.json", ".work/notes.txt", "skipped.jsonl", "shard-000000.tar"])
+def test_prepare_takes_no_name_that_a_folder_has_already(clips, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"format_version": 1}')
+    message = "was not written by" if name == "shards.json" else "holds other files"
+    assert_refused(tmp_path, message, "prepare", clips.with_name("000.mp4"), "--out", tmp_path)
+
+
+def test_prepare_spares_what_is_put_beside_its_shards(clips, tmp_path):
+    arguments = "prepare", clips.with_name("000.mp4"), "--out", tmp_path, "--workers", 0
+    cli(*arguments)
+    (tmp_path / ".work").mkdir()
+    for name in (".work/notes.json", "shard-old.tar"):
+        (tmp_path / name).write_text("mine")
+    before = snapshot(tmp_path)
+    cli(*arguments)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_submission_replaces_only_a_submission(runs, clips, tmp_path):
+    data = write_manifest(tmp_path / "in.csv", rows_of(clips)[-2:])
+    (tmp_path / "link.json").symlink_to(data)
+    (tmp_path / "notes.json").write_text(json.dumps([{"question_id": 1, "question": "why?"}]))
+    arguments = "eval", runs["vqa"], "--data", data, *HERE, "--submission"
+    assert_refused(tmp_path, "is one of the inputs", *arguments, data)
+    assert_refused(tmp_path, "is one of the inputs", *arguments, tmp_path / "link.json")
+    assert_refused(tmp_path, "not an earlier output", *arguments, tmp_path / "notes.json")
+    assert_refused(runs["vqa"], "not an earlier output", *arguments, runs["vqa"] / "config.json")
+    for _ in range(2):
+        cli(*arguments, tmp_path / "out.json")
+    assert len(json.loads((tmp_path / "out.json").read_text())) == 2
+
+
+def test_a_picture_replaces_only_a_picture_of_ours_that_is_no_input(runs, tmp_path):
+    pictures = tmp_path / "pictures"
+    pictures.mkdir()
+    for path in (pictures / "a.png", tmp_path / "photo.png"):
+        PIL.Image.fromarray(picture(3)).save(path)
+    arguments = "reconstruct", runs["pretrain"], pictures, *HERE, "--out"
+    assert_refused(tmp_path, "is one of the inputs", *arguments, pictures / "a.png")
+    assert_refused(tmp_path, "not an earlier output", *arguments, tmp_path / "photo.png")
+    for _ in range(2):
+        cli(*arguments, tmp_path / "out.png")
+    (tmp_path / "out.png").rename(pictures / "b.png")
+    assert_refused(tmp_path, "is one of the inputs", *arguments, pictures / "b.png")
+
+
+def test_embeddings_replace_only_embeddings(runs, clips, tmp_path):
+    np.save(tmp_path / "features.npy", np.ones((3, 5), np.float32))
+    np.savez(tmp_path / "f.readable.npz", mine=[1])
+    arguments = "embed", runs["pretrain"], clips.with_name("000.mp4"), *HERE
+    assert_refused(tmp_path, "not an earlier output", *arguments, "--out", tmp_path / "features.npy")
+    assert_refused(tmp_path, "not an earlier output", *arguments, "absent.mp4", "--out", tmp_path / "f.npy")
+    for name in ("e.npy", "e.npz") * 2:
+        cli(*arguments, "--out", tmp_path / name)
+    assert np.load(tmp_path / "e.npy").tolist() == np.load(tmp_path / "e.npz")["embeddings"].tolist()

@@ -1,0 +1,104 @@
+"""A large step holds a few micro-batches, and its update is that of the whole batch."""
+
+import dataclasses
+import shutil
+import weakref
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+from tests.data.support import SETTINGS, batches
+from tests.media.support import cut_short, picture, write_video
+from tests.tasks.support import rows_of, train, write_manifest
+from tests.train.support import QUICK, cli, finish, metrics, start, train_arguments
+from tvlt_fast import Tvlt
+from tvlt_fast.batch import Needs
+from tvlt_fast.data import reader
+from tvlt_fast.data.loader import load_headers
+from tvlt_fast.data.prepare import prepare
+from tvlt_fast.data.sampling import share_out
+from tvlt_fast.data.source import open_source
+from tvlt_fast.train import feed
+
+LARGE = {"steps": 2, "batch": 40, "window_samples": 65_535, "adam_epsilon": 1e-4}
+
+
+@pytest.fixture(scope="module")
+def ragged(clips, tmp_path_factory):
+    """Clips of many lengths, an image, and files that are mute, cut short or empty."""
+    folder = tmp_path_factory.mktemp("ragged")
+    for number in range(6):
+        for suffix in ("mp4", "vtt"):
+            shutil.copy(clips.with_name(f"00{number}.{suffix}"), folder)
+    write_video(folder / "short.mkv", 0.3)
+    write_video(folder / "mute.mp4", 1, audio=None)
+    cut_short(write_video(folder / "cut.mp4", 6, muxer={"movflags": "faststart"}), 0.5)
+    PIL.Image.fromarray(picture(3)).save(folder / "still.png")
+    (folder / "empty.mp4").touch()
+    return write_manifest(folder / "m.csv", [{"video": path} for path in sorted(folder.glob("*.[mp]*"))])
+
+
+@pytest.mark.parametrize("needs", [Needs(), Needs(False, ("text",), text_required=True)], ids=["sound", "text"])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_headers_foretell_the_decoded_clips(ragged, tmp_path, monkeypatch, needs, prepared):
+    if prepared:
+        prepare(open_source(ragged), ragged := tmp_path, SETTINGS, 0)
+    decoded = list(batches(ragged, 24, needs=needs))
+    if prepared:
+        monkeypatch.setattr(reader, "open_row", None)  # the index is enough
+    spans = share_out(range(24), 0, 1, 4)
+    headers = load_headers(open_source(ragged), spans, SETTINGS, needs, seed=0, training=True, workers=0)
+    for foretold, batch in zip(headers, decoded, strict=True):
+        assert foretold.clips == [dataclasses.replace(clip, speech=()) for clip in batch.clips]
+        assert foretold.frame_counts == batch.frame_counts
+
+
+def assert_same_run(run, other):
+    for row, expected in zip(metrics(run), metrics(other), strict=True):
+        terms = [name for name in expected if name.endswith(("loss", "accuracy"))]
+        assert [row[term] for term in terms] == pytest.approx([expected[term] for term in terms], rel=1e-4)
+    torch.testing.assert_close(*(Tvlt.from_pretrained(path).state_dict() for path in (run, other)), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fields"),
+    [("pretrain", {}), ("pretrain", {"language": "text"}), ("retrieval", {}), ("classify", {})],
+    ids=str,
+)
+def test_a_streamed_step_is_the_step_held_whole(ragged, tmp_path, monkeypatch, recipe, fields):
+    rows = [row | {"label": at % 2} for at, row in enumerate(rows_of(ragged))]
+    data = write_manifest(tmp_path / "m.csv", rows)
+    streamed = train(f"{recipe}-tiny", data, tmp_path / "streamed", **QUICK | LARGE | fields, micro_batch=7)
+    monkeypatch.setattr(feed, "HELD_WHOLE", 40)
+    assert_same_run(streamed, train(f"{recipe}-tiny", data, tmp_path / "held", **QUICK | LARGE | fields))
+
+
+def test_a_file_whose_header_misleads_leaves_the_update_independent_of_the_split(ragged, tmp_path):
+    path = write_video(tmp_path / "not-numbers.mov", 1, audio="pcm_f32le", sound=lambda times: times * np.nan)
+    (headers,) = load_headers(open_source(path), [range(1)], SETTINGS, seed=0, training=False, workers=0)
+    assert headers.skipped == []
+    manifest = write_manifest(tmp_path / "m.csv", [*rows_of(ragged), {"video": path}])
+    cli(*train_arguments(manifest, tmp_path / "one", **LARGE))
+    assert str(path) in [row["file"] for row in metrics(tmp_path / "one", "skipped.jsonl")]
+    finish(start(train_arguments(manifest, tmp_path / "two", **LARGE, micro_batch=3, workers=1), ranks=2))
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def test_a_few_micro_batches_are_alive_whatever_the_batch(clips, tmp_path, monkeypatch):
+    alive = weakref.WeakSet()
+    most = []
+    collate = reader.Reader._collate
+
+    def counting(self, *arguments):
+        batch = collate(self, *arguments)
+        if batch.video.numel():
+            alive.add(batch.video)
+            most.append(len(alive))
+        return batch
+
+    monkeypatch.setattr(reader.Reader, "_collate", counting)
+    cli(*train_arguments(clips, tmp_path, steps=1, batch=48, micro_batch=2))
+    assert len(most) >= 24
+    assert max(most) <= 6
