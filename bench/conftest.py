@@ -9,14 +9,14 @@ import torch
 from tvlt_fast.cli.doctor import versions
 from tvlt_kernels import backend_choices, use_backend
 from tvlt_kernels.backend.measure import (
+    device_milliseconds,
     draw_output_gradients,
     forward_and_backward,
     matmul_flops_per_second,
-    median_milliseconds,
+    synchronised_clock,
 )
 
 from .support import DEVICE, DTYPE, HAS_GPU
-from .workload import synchronised_clock
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(items):
 def ceilings():
     source = torch.randn(2**28 if HAS_GPU else 2**24, device=DEVICE)
     target = torch.empty_like(source)
-    milliseconds = median_milliseconds(lambda: target.copy_(source), DEVICE)
+    milliseconds = device_milliseconds(lambda: target.copy_(source), DEVICE)
     return {"TFLOP/s": matmul_flops_per_second(DEVICE, DTYPE) / 1e12, "GB/s": 2 * source.nbytes / milliseconds / 1e6}
 
 

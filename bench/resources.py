@@ -1,10 +1,12 @@
 """Compile the Triton kernels for a card that need not be present, and report what each one uses.
 
-python -m bench.resources 86 [--dtype float16] [--all-tiles] [--op attention] [--json]
+python -m bench.resources 86 [--dtype float16] [--all-tiles] [--op attention] [--loops] [--json]
 """
 
 import argparse
+import collections
 import contextlib
+import itertools
 import json
 import re
 import subprocess
@@ -20,10 +22,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tvlt_kernels.backend.measure import draw_output_gradients, forward_and_backward
-from tvlt_kernels.backend.op import OPS, Draw
-from tvlt_kernels.backend.tiles import candidate_tiles, default_tiles
-from tvlt_kernels.backend.trial import with_tiles
+from tvlt_kernels.backend.measure import training_work
+from tvlt_kernels.backend.op import OPS, Backend, Config, Draw, Op, Variant
+
+SHARED_BYTES = {86: 101_376, 90: 232_448}  # the most that a block may have
 
 
 @contextlib.contextmanager
@@ -33,7 +35,9 @@ def compiling_for(architecture: int) -> Iterator[dict[str, Any]]:
 
     def compile_only(kernel: JITFunction, *arguments: Any, warmup: bool, **constants: Any) -> None:
         binary = run(kernel, *arguments, warmup=True, **constants)
-        binary.constants = {name: value for name, value in constants.items() if name != "grid"}
+        binary.constants = {
+            name: value for name, value in constants.items() if name not in ("grid", "enable_fp_fusion")
+        }
         compiled[binary.hash] = binary
 
     driver = SimpleNamespace(
@@ -48,53 +52,91 @@ def compiling_for(architecture: int) -> Iterator[dict[str, Any]]:
         yield compiled
 
 
-def describe(binary: Any) -> dict[str, Any]:
+def _cuobjdump(binary: Any, option: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(binary.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    counts = {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def busiest_loop(binary: Any) -> collections.Counter:
+    """The instructions, by name, of the loop that has the most tensor-core ones and holds no other such loop."""
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z0-9_]+)([^;]*);", _cuobjdump(binary, "-sass"))
+    instructions = [(int(address, 16), name, operands) for address, name, operands in listing]
+    last_exit = max(address for address, name, _ in instructions if name == "EXIT")  # retries of waits come after it
+    loops = []
+    for end, name, operands in instructions:
+        if name == "BRA" and end < last_exit:
+            start = int(operands.rpartition("0x")[2], 16)
+            loops.append(collections.Counter(name for address, name, _ in instructions if start <= address <= end))
+    return max(loops, key=lambda loop: loop["HMMA"] + loop["HGMMA"], default=collections.Counter())
+
+
+def describe(binary: Any) -> dict[str, Any]:
+    counts = dict(re.findall(r"(REG|STACK):(\d+)", _cuobjdump(binary, "-res-usage")))
     return {
         "kernel": binary.name,
         "constants": binary.constants,
-        "registers": counts["REG"],
-        "spilled_bytes": counts["STACK"],
+        "registers": int(counts["REG"]),
+        "spilled_bytes": int(counts["STACK"]),
         "shared_bytes": binary.metadata.shared,
         "tensor_cores": "mma." in binary.asm["ptx"],
+        "tma": "cp.async.bulk.tensor" in binary.asm["ptx"],
     }
 
 
-def compile_ops(architecture: int, dtype: torch.dtype, names: list[str], all_tiles: bool) -> dict[str, Any]:
+def configurations(
+    op: Op, architecture: int, every_candidate: bool
+) -> Iterator[tuple[Variant, Backend, dict[str, Config]]]:
+    """Each Triton back end's defaults on each base variant, and each other candidate in their midst."""
+    for variant, backend in itertools.product(op.base_variants, op.backends):
+        if backend.candidates:
+            defaults = backend.default_configs(variant, architecture)
+            yield variant, backend, defaults
+            for kernel, configs in backend.candidates(variant, architecture).items() if every_candidate else ():
+                for config in configs[1:]:
+                    yield variant, backend, defaults | {kernel: config}
+
+
+def compile_ops(
+    architecture: int, dtype: torch.dtype, names: list[str], every_candidate: bool, share: slice = slice(None)
+) -> dict[str, Any]:
+    """Fills Triton's cache too. Several processes can each take a `share` of the configurations."""
+    jobs = [(OPS[name], *job) for name in names for job in configurations(OPS[name], architecture, every_candidate)]
     with compiling_for(architecture) as compiled:
-        for op in (OPS[name] for name in names):
-            for variant in op.base_variants:
-                arguments = op.example(Draw("cpu", dtype), variant, 50)
-                d_outputs = draw_output_gradients(op.reference, arguments)
-                defaults = default_tiles(op.name, variant, architecture)
-                for kernel, tiles in candidate_tiles(op.name, variant, architecture).items():
-                    for tile in tiles if all_tiles else tiles[:1]:
-                        forward_and_backward(with_tiles(op, defaults | {kernel: tile}), arguments, d_outputs)
+        for op, variant, backend, configs in jobs[share]:
+            arguments = op.example(Draw("cpu", dtype), variant, 50)
+            training_work(op.observed(backend.configured(configs)), arguments)()
     return compiled
 
 
+def triton_ops() -> list[str]:
+    return [name for name, op in OPS.items() if any(backend.candidates for backend in op.backends)]
+
+
 def main() -> None:
-    triton_ops = [name for name, op in OPS.items() if not op.extension]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("architecture", type=int, help="86 for the RTX A6000, 90 for the H100")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--op", choices=triton_ops, action="append")
+    parser.add_argument("--op", choices=triton_ops(), action="append")
     parser.add_argument("--all-tiles", action="store_true", help="the candidates for tuning too")
+    parser.add_argument("--loops", action="store_true", help="also count the instructions of each kernel's main loop")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    compiled = compile_ops(args.architecture, getattr(torch, args.dtype), args.op or triton_ops, args.all_tiles)
+    compiled = compile_ops(args.architecture, getattr(torch, args.dtype), args.op or triton_ops(), args.all_tiles)
     rows = [describe(binary) for binary in compiled.values()]
     if args.json:
         print(json.dumps(rows))
         return
     print(f"{'kernel':34}registers  spilled   shared  constants")
-    for row in rows:
+    for row, binary in zip(rows, compiled.values(), strict=True):
         constants = " ".join(f"{name}={value}" for name, value in row["constants"].items())
         print(f"{row['kernel']:34}{row['registers']:9}{row['spilled_bytes']:9}{row['shared_bytes']:9}  {constants}")
+        if args.loops and row["tensor_cores"]:
+            loop = busiest_loop(binary)
+            commonest = ", ".join(f"{count} {name}" for name, count in loop.most_common(14))
+            print(f"    {loop.total()} instructions: {commonest}")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def test_attention(race, shape, direction, contender):
         contender,
         contender_for(contender, lengths, bounds),
         (qkv,),
-        lambda: OP.reference(qkv, None, bounds, bounds),
+        lambda: OP.reference(qkv, None, bounds, bounds, 0, 0, None),
         backward=direction != "forward",
         flops=passes(direction) * 4 * heads * dim * int(torch.tensor(lengths).square().sum()),
     )

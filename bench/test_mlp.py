@@ -12,7 +12,7 @@ from .support import DEVICE, DTYPE, OURS, PYTORCH, on_gpu, passes
     ("tokens", "width"), [(520, 768), on_gpu(66_592, 768), on_gpu(66_560, 512), on_gpu(14_567, 1024)]
 )
 def test_mlp(race, tokens, width, direction, contender):
-    arguments = OP.example(Draw(DEVICE, DTYPE), (width, 4 * width), tokens)
+    arguments = OP.example(Draw(DEVICE, DTYPE), (width, 4 * width, "gelu"), tokens)
     race(
         f"mlp: {tokens:,} x {width}, {direction}",
         contender,

@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import itertools
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -14,6 +13,7 @@ from tvlt_fast.ranks import Ranks
 from tvlt_fast.train.recipes import Recipe
 from tvlt_fast.train.step import Stepper
 from tvlt_fast.train.synthetic import synthetic_batch
+from tvlt_kernels.backend.measure import synchronised_clock
 
 TINY = {"width": 64, "depth": 2, "heads": 2, "decoder_width": 32, "decoder_depth": 1, "decoder_heads": 1}
 
@@ -59,12 +59,6 @@ class Workload:
             return stepper.sums
 
         return step
-
-
-def synchronised_clock() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def measure(build: Callable[[], Callable[[], Tensor]], batch: int, repeats: int = 8) -> dict[str, float | None]:

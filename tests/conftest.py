@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it must precede that import
+    from tests.kernels import interpreter
+
+    interpreter.install()
 
 # Parallel workers that each use every core only slow one another down.
 if "PYTEST_XDIST_WORKER" in os.environ:

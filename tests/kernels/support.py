@@ -1,25 +1,23 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import strategies as st
 
+from bench.resources import configurations
 from tvlt_kernels.backend.measure import Accuracy
-from tvlt_kernels.backend.tiles import default_tiles
-from tvlt_kernels.backend.trial import architecture, with_tiles
+from tvlt_kernels.backend.requirements import architecture
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
-BFLOAT16 = pytest.param(
-    torch.bfloat16,
-    marks=pytest.mark.skipif(not HAS_GPU, reason="the interpreter's bfloat16 is wrong; it is only compiled here"),
-)
 FLOAT32_DOT = pytest.param(
     torch.float32, marks=pytest.mark.skipif(HAS_GPU, reason="on a GPU this kernel takes half precision only")
 )
-every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16], ids=str)
-every_dot_dtype = pytest.mark.parametrize("dtype", [FLOAT32_DOT, torch.float16, BFLOAT16], ids=str)
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+every_dot_dtype = pytest.mark.parametrize("dtype", [FLOAT32_DOT, torch.float16, torch.bfloat16], ids=str)
 
 seeds = st.integers(0, 2**16)
 # Nothing, one, and either side of every tile size.
@@ -37,13 +35,26 @@ def strided(tensor):
     return torch.stack([tensor.detach()] * 2, -1)[..., 1].requires_grad_(tensor.requires_grad)
 
 
-def assert_kernel_is_accurate(op, variant, arguments, *, scatter=False, tiles=None):
+def every_candidate(op, variant):
+    """(back end, configurations) for each candidate of each kernel, amid the defaults of its architecture."""
+    seen = []
+    for card in (86, 90):
+        marks = pytest.mark.skipif(HAS_GPU and card == 90 != architecture(DEVICE), reason="needs Hopper's TMA")
+        for _variant, backend, configs in configurations(dataclasses.replace(op, base_variants=[variant]), card, True):
+            if (backend.name, configs) not in seen:
+                seen.append((backend.name, configs))
+                yield pytest.param(variant, backend.name, configs, marks=marks, id=f"{variant}-{card}-{len(seen)}")
+
+
+def assert_kernel_is_accurate(op, variant, arguments, *, scatter=False, backend=None, configs=None):
     """Outputs and gradients, against float64, within twice PyTorch's own error."""
     accuracy = Accuracy(op, arguments)
     if scatter:  # the same values, held to the same bar
         accuracy.arguments = tuple(map(strided, accuracy.arguments))
         accuracy.d_outputs = list(map(strided, accuracy.d_outputs))
-    errors = accuracy.errors(with_tiles(op, tiles or default_tiles(op.name, variant, architecture(DEVICE))))
+    backend = op.backend(backend) if backend else op.backends[0]
+    configs = configs or backend.default_configs(variant, architecture(DEVICE))
+    errors = accuracy.errors(op.observed(backend.configured(configs)))
     assert all(error <= allowed for error, allowed in zip(errors, accuracy.allowed, strict=True)), (
         f"errors {errors}, allowed {accuracy.allowed}"
     )

@@ -1,54 +1,161 @@
+import math
+
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.kernels.support import DEVICE, assert_kernel_is_accurate, every_dot_dtype, needs_gpu, seeds, token_counts
-from tvlt_kernels import attention, cumulative_lengths, subset_attention, use_backend
+from tests.kernels.support import (
+    DEVICE,
+    HAS_GPU,
+    architecture,
+    assert_kernel_is_accurate,
+    every_dot_dtype,
+    needs_gpu,
+    seeds,
+    token_counts,
+)
+from tvlt_kernels import attention, cumulative_lengths, qkv_attention, recorded_choices, subset_attention, use_backend
+from tvlt_kernels.backend.measure import draw_output_gradients, forward_and_backward
 from tvlt_kernels.backend.op import Draw
-from tvlt_kernels.backend.tiles import default_tiles
+from tvlt_kernels.ops import packing
 from tvlt_kernels.ops.attention import OP
 
+both_backwards = pytest.mark.parametrize("backend", ["triton", "triton-two-pass"])
 
-def self_attention_arguments(qkv, lengths):
+
+def self_attention_arguments(qkv, lengths, qkv_bias=None):
     bounds = cumulative_lengths(lengths, DEVICE)
-    return qkv, None, bounds, bounds, max(lengths), max(lengths)
+    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias
 
 
+@both_backwards
 @every_dot_dtype
 @given(st.lists(token_counts, min_size=1, max_size=3), st.sampled_from([32, 64]), st.booleans(), seeds)
 @example([0, 1, 127, 0, 129], 64, True, 0)
 @example([128, 65, 0], 32, False, 0)
 @example([40], 16, False, 0)
 @example([40], 128, False, 0)
-def test_kernel_matches_reference(dtype, lengths, dim, scatter, seed):
-    qkv = Draw(DEVICE, dtype, seed).leaf(sum(lengths), 3, 2, dim)
-    assert_kernel_is_accurate(OP, (dim,), self_attention_arguments(qkv, lengths), scatter=scatter)
+def test_kernel_matches_reference(backend, dtype, lengths, dim, scatter, seed):
+    draw = Draw(DEVICE, dtype, seed)
+    qkv = draw.leaf(sum(lengths), 3, 2, dim)
+    arguments = self_attention_arguments(qkv, lengths, draw.leaf(6 * dim, dtype=torch.float32))
+    assert_kernel_is_accurate(OP, (dim,), arguments, scatter=scatter, backend=backend)
 
 
+@both_backwards
 @every_dot_dtype
 @given(st.lists(st.tuples(token_counts, token_counts), min_size=1, max_size=3), st.booleans(), seeds)
 @example([(1, 150), (0, 17), (5, 0), (129, 33)], False, 0)
-def test_kernel_matches_reference_on_a_subset_of_queries(dtype, counts, scatter, seed):
+def test_kernel_matches_reference_on_a_subset_of_queries(backend, dtype, counts, scatter, seed):
     (queries, keys), draw = zip(*counts, strict=True), Draw(DEVICE, dtype, seed)
-    tensors = draw.leaf(sum(keys), 2, 2, 32), draw.leaf(sum(queries), 2, 32)
+    tensors = draw.leaf(sum(keys), 2, 4, 32), draw.leaf(sum(queries), 4, 32)
     bounds = cumulative_lengths(keys, DEVICE), cumulative_lengths(queries, DEVICE)
-    assert_kernel_is_accurate(OP, (32,), (*tensors, *bounds, max(keys), max(queries)), scatter=scatter)
+    arguments = *tensors, *bounds, max(keys), max(queries), None
+    assert_kernel_is_accurate(OP, (32,), arguments, scatter=scatter, backend=backend)
 
 
 @every_dot_dtype
-@pytest.mark.parametrize("one_pass", [0, 1])
+@both_backwards
+@pytest.mark.parametrize("card", [86, 90])
 @pytest.mark.parametrize("logits", ["sharp", "far below zero"])
-def test_kernel_on_extreme_logits(dtype, logits, one_pass):
+def test_kernel_on_extreme_logits(dtype, logits, card, backend):
+    if HAS_GPU and card == 90 != architecture(DEVICE):
+        pytest.skip("needs Hopper's TMA")
     qkv = Draw(DEVICE, dtype).normal(200, 3, 2, 64)
     if logits == "sharp":
         qkv[:, :2] *= 6
     else:  # the padding of a key tile then scores far above every real key
         qkv[:, 0] += 5
         qkv[:, 1] -= 5
-    tiles = default_tiles("attention", (64,), 86)
-    tiles["key_gradient"] |= {"ONE_PASS": one_pass}
-    assert_kernel_is_accurate(OP, (64,), self_attention_arguments(qkv.requires_grad_(), [130, 70]), tiles=tiles)
+    arguments = self_attention_arguments(qkv.requires_grad_(), [130, 70])
+    configs = OP.backend(backend).default_configs((64,), card)
+    assert_kernel_is_accurate(OP, (64,), arguments, backend=backend, configs=configs)
+
+
+@every_dot_dtype
+@pytest.mark.parametrize("key", [5, 101], ids=["in a whole tile", "in the tail"])
+@pytest.mark.parametrize(("gap", "value"), [(60, 1), (100, 1e4), (119, 1), (125, 1), (129, 1), (2000, 1)])
+def test_a_key_far_above_the_sampled_ones(dtype, key, gap, value):
+    """From well inside the range in which no running maximum is needed, over its edge, to far outside."""
+    qkv = Draw(DEVICE, dtype).normal(102, 3, 1, 64)
+    qkv[:, :2, :, 0] = 0
+    qkv[::3, 0, :, 0] = 16  # only some rows, beside ordinary ones in the same tile
+    qkv[key, 1, :, 0] = gap * math.log(2) / 2
+    qkv[key, 2] *= value
+    with use_backend("kernel"):
+        out = attention(qkv, cumulative_lengths([102], DEVICE), 102)
+    torch.testing.assert_close(out[::3], qkv[key, 2].expand_as(out[::3]), atol=1e-6, rtol=1e-6)
+    if value == 1 and dtype != torch.float32:  # whose log-sum-exp is too coarse at such sizes
+        assert_kernel_is_accurate(OP, (64,), self_attention_arguments(qkv.requires_grad_(), [102]))
+
+
+@both_backwards
+def test_nan_stays_within_its_sequence(backend):
+    qkv = Draw(DEVICE, torch.bfloat16).normal(150, 3, 1, 64)
+    qkv[70:75] = torch.nan
+    with use_backend(backend):
+        out = attention(qkv.requires_grad_(), cumulative_lengths([70, 5, 75], DEVICE), 75)
+    for result in (out, *torch.autograd.grad(out, qkv, out.detach())):
+        assert result.flatten(1).isnan().any(1).nonzero().flatten().tolist() == [70, 71, 72, 73, 74]
+
+
+def test_an_input_that_tma_cannot_address_gives_the_same_result():
+    if HAS_GPU and architecture(DEVICE) != 90:
+        pytest.skip("needs Hopper's TMA")
+    qkv = Draw(DEVICE, torch.bfloat16).normal(1 + 70 * 3 * 64)[1:].view(70, 3, 1, 64).requires_grad_()
+    configs = OP.backends[0].default_configs((64,), 90)
+    assert_kernel_is_accurate(OP, (64,), self_attention_arguments(qkv, [70]), configs=configs)
+
+
+def test_deterministic_mode_takes_the_two_pass_backward():
+    qkv = Draw(DEVICE, torch.float16).leaf(5, 3, 1, 32)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with use_backend("kernel"), recorded_choices() as choices:
+            attention(qkv, cumulative_lengths([5], DEVICE), 5)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert choices["attention"].backend == "triton-two-pass"
+
+
+@pytest.mark.parametrize("backend", ["kernel", "reference"])
+def test_qkv_attention_is_attention_after_a_linear_layer(backend):
+    draw = Draw(DEVICE, torch.float16 if HAS_GPU else torch.float32)
+    arguments = draw.leaf(40, 24), draw.leaf(192, 24, scale=0.2), draw.leaf(192)
+    bounds = cumulative_lengths([33, 0, 7], DEVICE)
+
+    def apart(*operands):
+        return attention(torch.nn.functional.linear(*operands).view(40, 3, 2, 32), bounds, 33)
+
+    d_outputs = draw_output_gradients(apart, arguments)
+    with use_backend(backend):
+        got = forward_and_backward(lambda *operands: qkv_attention(*operands, 2, bounds, 33), arguments, d_outputs)
+    tolerance = 3e-2 if HAS_GPU else 1e-4
+    torch.testing.assert_close(got, forward_and_backward(apart, arguments, d_outputs), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_cu_seqlens_is_checked_again_once_it_is_refilled(monkeypatch, mode):
+    checks = []
+    monkeypatch.setattr(packing, "check_values", lambda _conditions, message: checks.append(message))
+    device = DEVICE if HAS_GPU else "meta"
+    tokens = torch.empty(9, device=device)
+
+    def checks_for(bounds, limit=5):
+        checks.clear()
+        packing.checked_packing("cu_seqlens", bounds, "max_len", limit, tokens)
+        return len(checks)
+
+    with mode():
+        bounds = cumulative_lengths([4, 5], device)
+        assert checks_for(bounds) == 0  # the host has just checked it
+        bounds[1:].copy_(torch.tensor([1, 9]))
+        assert [checks_for(bounds), checks_for(bounds), checks_for(bounds, 4)] == [2, 0, 2]
+        own = torch.tensor([0, 4, 9], device=device)
+        checks_for(own)
+        own.copy_(torch.tensor([0, 1, 9]))
+        assert checks_for(own) == 2
 
 
 @needs_gpu

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import triton
 
+from bench.resources import SHARED_BYTES
 from tvlt_kernels.backend.op import OPS
 
 ROOT = Path(__file__).parents[2]
-SHARED_BYTES = {86: 101_376, 90: 232_448}
 
 
 def compiling_python(*arguments):
@@ -38,27 +38,25 @@ def test_kernels_compile_and_fit(architecture, options):
     assert {row["kernel"] for row in rows} == defined_kernels()
     assert len(defined_kernels()) >= len(OPS)
     assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[architecture] or row["spilled_bytes"]] == []
-    with_products = [row for row in rows if {"DEPTH", "KEYS"} & set(row["constants"])]
+    with_products = [row for row in rows if "BLOCK_K" in row["constants"] or "_gradient_" in row["kernel"]]
+    with_products += [row for row in rows if row["kernel"] == "attention_forward_kernel"]
     assert with_products
     assert all(row["tensor_cores"] for row in with_products)
+    assert any(row["tma"] for row in rows) == (architecture == 90)
 
 
 LENGTHS_CHANGE = """
 import torch
-from bench.resources import compiling_for
-from tvlt_kernels.backend.measure import draw_output_gradients, forward_and_backward
+from bench.resources import compiling_for, configurations
+from tvlt_kernels.backend.measure import training_work
 from tvlt_kernels.backend.op import OPS, Draw
-from tvlt_kernels.backend.tiles import default_tiles
-from tvlt_kernels.backend.trial import with_tiles
 
-with compiling_for(86) as compiled:
-    for tokens in (50, 1, 64, 577):
+with compiling_for(90) as compiled:
+    for tokens in (50, 2, 64, 577):
         for op in OPS.values():
-            if not op.extension:
-                variant = op.base_variants[-1]
+            for variant, backend, configs in configurations(op, 90, every_candidate=False):
                 arguments = op.example(Draw("cpu", torch.bfloat16), variant, tokens)
-                kernel = with_tiles(op, default_tiles(op.name, variant, 86))
-                forward_and_backward(kernel, arguments, draw_output_gradients(op.reference, arguments))
+                training_work(op.observed(backend.configured(configs)), arguments)()
         print(len(compiled))
 """
 

@@ -9,21 +9,22 @@ import tvlt_kernels
 from tests.kernels.support import DEVICE, HAS_GPU, needs_gpu
 from tvlt_kernels.backend.measure import draw_output_gradients, forward_and_backward
 from tvlt_kernels.backend.op import OPS, Draw
-from tvlt_kernels.backend.tiles import default_tiles
 
 SMALL = {
     "add_layer_norm": (64,),
-    "attention": (32,),
+    "add_layer_norm_folded": (32,),
+    "attention": (32, "short", "ragged"),
     "log_mel": (),
     "masked_mse": (1, 128, 16, 16, 4),
-    "mlp": (32, 128),
+    "mlp": (32, 128, "gelu"),
     "patch_embedding": (3, 32, 16, 16, 1, 32),
     "unmask": (32,),
 }
 # From the example's arguments, which are the reference's, to the public function's.
 PUBLIC = {
     "add_layer_norm": lambda *arguments: tvlt_kernels.add_layer_norm(*arguments[:6]),
-    "attention": lambda qkv, _q, bounds, _b, longest, _l: tvlt_kernels.attention(qkv, bounds, longest),
+    "attention": lambda qkv, _q, bounds, _b, longest, *_: tvlt_kernels.attention(qkv, bounds, longest),
+    "add_layer_norm_folded": lambda *arguments: normed_linear(*arguments[:7]),
     "log_mel": lambda *arguments: tvlt_kernels.log_mel(*arguments)[0],
     "masked_mse": lambda guess, source, index, heights, size: tvlt_kernels.masked_mse(
         guess, source, index, size, heights
@@ -34,7 +35,13 @@ PUBLIC = {
     ),
     "unmask": tvlt_kernels.unmask,
 }
-every_op = pytest.mark.parametrize("name", sorted(OPS))
+every_op = pytest.mark.parametrize("name", sorted(OPS.keys() - {"weight_gradient"}))  # which is not public
+
+
+def normed_linear(*arguments):
+    with torch.autocast(DEVICE.type, torch.float16, enabled=HAS_GPU):
+        stream, *operands = tvlt_kernels.add_layer_norm_folded(*arguments)
+        return stream, tvlt_kernels.linear(*operands)
 
 
 def example(name, tokens=36, device=DEVICE, seed=0):
@@ -47,12 +54,18 @@ def assert_same(got, expected):
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance, check_device=False)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_gpu) if OPS[name].extension else name for name in OPS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_gpu) if name == "log_mel" else name for name in SMALL])
 def test_opcheck(name):
-    tiles = json.dumps(default_tiles(name, SMALL[name], 86))
-    settings = {"log_mel": (False,), "mlp": (True, tiles)}.get(name, (tiles,))
-    tensors = [each for each in example(name) if not isinstance(each, str)]
-    report = torch.library.opcheck(getattr(torch.ops.tvlt_kernels, name), (*tensors, *settings))
+    arguments = example(name)
+    configs = json.dumps(OPS[name].backends[0].default_configs(SMALL[name], 86))
+    if name == "add_layer_norm_folded":
+        name = "fold_norm"
+        arguments = *arguments[5:7], *arguments[3:5], arguments[-1]
+    elif name == "log_mel":
+        arguments = *arguments[:2], False
+    else:
+        arguments = (*arguments, True, configs) if name == "mlp" else (*arguments, configs)
+    report = torch.library.opcheck(getattr(torch.ops.tvlt_kernels, name), arguments)
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -96,3 +109,11 @@ def test_runs_on_the_tensors_device_not_the_current_one(name):
     assert torch.cuda.current_device() == 0
     with tvlt_kernels.use_backend("reference"):
         assert_same(got, PUBLIC[name](*arguments))
+
+
+def test_a_second_derivative_of_a_kernel_is_an_error_not_a_zero():
+    arguments = example("mlp")
+    with tvlt_kernels.use_backend("kernel"):
+        (gradient,) = torch.autograd.grad(tvlt_kernels.mlp(*arguments).square().sum(), arguments[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()

@@ -3,12 +3,14 @@ import importlib.metadata
 import importlib.util
 import json
 import platform
+from collections.abc import Iterable
 
 import click
 import torch
 
+from tvlt_kernels.backend.op import Op
 from tvlt_kernels.backend.survey import survey
-from tvlt_kernels.backend.trial import Choice
+from tvlt_kernels.backend.trial import Choice, Score
 from tvlt_kernels.device_code.log_mel import EXTENSION
 
 from ..ranks import pick_device
@@ -24,26 +26,40 @@ dtype_option = click.option("--dtype", type=click.Choice(["bfloat16", "float16"]
 @dtype_option
 @json_option
 def command(dtype: str, as_json: bool) -> None:
-    """Print the versions and each op's back end. On a GPU, check every kernel against its reference."""
+    """Print the versions and each op's back end. On a GPU, check every back end against its reference, and time it."""
     device = pick_device()
-    choices = dict(survey(device, getattr(torch, dtype)))
+    outcomes = list(survey(device, getattr(torch, dtype)))
     if as_json:
-        ops = {name: dataclasses.asdict(choice) for name, choice in choices.items()}
+        ops = {label: dataclasses.asdict(choice) for label, _op, choice in outcomes}
         click.echo(json.dumps({"versions": versions(device), "ops": ops}))
     else:
         print_table(["component", "version"], versions(device).items())
         click.echo()
-        print_choices(choices)
-    if faulty := [name for name, choice in choices.items() if choice.faulty]:
-        raise click.ClickException(f"these kernels failed their check, so PyTorch runs instead: {', '.join(faulty)}")
+        print_choices(outcomes)
+    faulty = [
+        f"{label} ({name})"
+        for label, op, choice in outcomes
+        for name, score in choice.scores.items()
+        if score.fault and op.backend(name).route == "kernel"
+    ]
+    if faulty:
+        raise click.ClickException(f"these kernels failed their check, and are not used: {', '.join(faulty)}")
 
 
-def print_choices(choices: dict[str, Choice]) -> None:
-    def check(choice: Choice) -> str:
-        return "FAILED" if choice.faulty else "not run" if choice.error_share is None else "passed"
+def print_choices(outcomes: Iterable[tuple[str, Op, Choice]]) -> None:
+    """A row for each op's winner, and under it one for each other back end."""
+    rows = []
+    for label, _op, choice in outcomes:
+        winner = choice.scores.get(choice.backend, Score())
+        rows.append((label, choice.backend, _check(winner), winner.milliseconds or "", choice.reason))
+        for name, score in choice.scores.items():
+            if name != choice.backend:
+                rows.append(("", name, _check(score), score.milliseconds or "", score.refusal or score.fault or ""))
+    print_table(["op", "back end", "check", "ms", "why"], rows)
 
-    rows = ((name, choice.route, check(choice), choice.reason) for name, choice in choices.items())
-    print_table(["op", "back end", "kernel check", "why"], rows)
+
+def _check(score: Score) -> str:
+    return "FAILED" if score.fault else "not run" if score.error_share is None else "passed"
 
 
 def versions(device: torch.device) -> dict[str, str]:

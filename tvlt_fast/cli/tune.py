@@ -24,7 +24,7 @@ def command(recipe: str, dtype: str, **flags: Any) -> None:
     chosen, device = Recipe.load(recipe, **given(flags)), pick_device()
     if device.type != "cuda":
         raise click.ClickException("there is nothing to tune: torch sees no GPU")
-    print_choices(dict(survey(device, getattr(torch, dtype), tune=True)))
+    print_choices(survey(device, getattr(torch, dtype), tune=True))
     task = chosen.build_task(rows := labelled_rows())
     timings = list(micro_batch.time_sizes(chosen, task, device, rows[0]))
     if not timings:

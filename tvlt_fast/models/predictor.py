@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
-from tvlt_kernels.backend.choice import label
 from tvlt_kernels.device_code.launch import divide_up
 from tvlt_kernels.tensors import check_tensor
 
@@ -40,7 +39,7 @@ class Predictor:
     """
 
     def __init__(self, model: Tvlt, output: str = "match") -> None:
-        heads = {"match": model.matching_head, "classify": model.classifier, "embed": torch.nn.Identity()}
+        heads = {"match": model.match_head, "classify": model.classifier, "embed": torch.nn.Identity()}
         if heads.get(output) is None:
             offered = ", ".join(name for name, head in heads.items() if head is not None)
             raise ValueError(f"this model's output must be one of {offered}, not {output!r}")
@@ -92,9 +91,9 @@ class Predictor:
 
     def _replay(self, slot: _Slot) -> Tensor:
         if slot.graph is None:
-            output = self._compute(slot)  # the trials and compilation, which cannot be captured
-            attention = label("attention", (self._model.config.width // self._model.config.heads,), torch.bfloat16)
-            if ops.backend_choices()[f"{attention} on {self.device}"].route == "reference":
+            with ops.recorded_choices() as choices:
+                output = self._compute(slot)  # the trials and compilation, which cannot be captured
+            if choices["attention"].route == "reference":
                 return output  # that route reads the lengths back, which a graph cannot
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, torch.cuda.Stream()):

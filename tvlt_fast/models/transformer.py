@@ -11,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tvlt_kernels as ops
 
-QUICK_GELU = 1.702
-
 
 @dataclasses.dataclass(frozen=True)
 class Style:
@@ -69,50 +67,56 @@ class Stream(NamedTuple):
         residual = sum((each for each in self[1:] if each is not None), self.residual)
         return residual, norm(residual)
 
+    def before(self, norm: nn.LayerNorm | nn.RMSNorm, layer: nn.Linear) -> ops.Folded:
+        """The stream, and the operands that give `layer`'s output on its norm."""
+        if isinstance(norm, nn.LayerNorm):
+            return ops.add_layer_norm_folded(*self, norm.weight, norm.bias, layer.weight, layer.bias, norm.eps)
+        return ops.Folded(*self.normed(norm), layer.weight, layer.bias)
+
 
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, style: Style) -> None:
         super().__init__()
-        self.head_shape, self.style = (heads, width // heads), style
+        self.head_shape = heads, width // heads
+        self.style = style
         self.attention_norm = (nn.RMSNorm if style.rms_norm else nn.LayerNorm)(width, style.epsilon)
         self.qkv = linear(width, 3 * width, style.input_biases)
         self.projection = linear(width, width, style.output_biases)
         self.mlp_norm = nn.LayerNorm(width, style.epsilon)
-        self.up, self.down = linear(width, 4 * width, style.input_biases), linear(4 * width, width, style.output_biases)
+        self.up = linear(width, 4 * width, style.input_biases)
+        self.down = linear(4 * width, width, style.output_biases)
 
     def forward(self, stream: Stream, packing: Packing, subset: Subset | None, attend: Attend | None) -> Stream:
-        residual, x = stream.normed(self.attention_norm)
-        if subset is None or attend is not None:
-            qkv = F.linear(x, self.qkv.weight, self.qkv.bias).unflatten(1, (3, *self.head_shape))
-            mixed = (attend or ops.attention)(qkv, *packing)
+        residual, x, weight, bias = stream.before(self.attention_norm, self.qkv)
+        if attend is not None:
+            qkv = ops.linear(x, weight, bias).unflatten(1, (3, *self.head_shape))
+            mixed = attend(qkv, *packing)
             mixed = mixed if subset is None else mixed.index_select(0, subset.rows)
+        elif subset is not None:
+            mixed = self._attend_subset(x, weight, bias, packing, subset)
         else:
-            mixed = self._attend_subset(x, packing, subset)
+            mixed = ops.qkv_attention(x, weight, bias, self.head_shape[0], *packing)
         residual = residual if subset is None else residual.index_select(0, subset.rows)
-        branch = F.linear(mixed.flatten(1), self.projection.weight)
-        residual, x = self._joined(residual, branch, self.projection.bias).normed(self.mlp_norm)
-        return self._joined(residual, self._mlp(x), self.down.bias)
+        stream = self._joined(residual, ops.linear(mixed.flatten(1), self.projection.weight), self.projection.bias)
+
+        residual, x, weight, bias = stream.before(self.mlp_norm, self.up)
+        branch = ops.mlp(x, weight, bias, self.down.weight, "quick_gelu" if self.style.quick_gelu else "gelu")
+        return self._joined(residual, branch, self.down.bias)
 
     def _joined(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Stream:
         if not (self.training and self.style.dropout):
             return Stream(residual, branch, bias)
-        return Stream(
-            residual, F.dropout(branch if bias is None else branch + bias.to(branch.dtype), self.style.dropout)
-        )
+        biased = branch if bias is None else branch + bias.to(branch.dtype)
+        return Stream(residual, F.dropout(biased, self.style.dropout))
 
-    def _mlp(self, x: Tensor) -> Tensor:
-        up, bias, down = self.up.weight, self.up.bias, self.down.weight
-        bias = up.new_zeros(len(up)) if bias is None else bias
-        if self.style.quick_gelu:  # with its factor folded into the weights, it is one pass of SiLU
-            return F.linear(F.silu(F.linear(x, QUICK_GELU * up, QUICK_GELU * bias)), down / QUICK_GELU)
-        return ops.mlp(x, up, bias, down)
-
-    def _attend_subset(self, x: Tensor, packing: Packing, subset: Subset) -> Tensor:
+    def _attend_subset(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, packing: Packing, subset: Subset
+    ) -> Tensor:
         sizes = [x.shape[1], 2 * x.shape[1]]
-        q_weight, kv_weight = self.qkv.weight.split(sizes)
-        q_bias, kv_bias = self.qkv.bias.split(sizes) if self.style.input_biases else (None, None)
-        queries = F.linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, self.head_shape)
-        kv = F.linear(x, kv_weight, kv_bias).unflatten(1, (2, *self.head_shape))
+        q_weight, kv_weight = weight.split(sizes)
+        q_bias, kv_bias = (None, None) if bias is None else bias.split(sizes)
+        queries = ops.linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, self.head_shape)
+        kv = ops.linear(x, kv_weight, kv_bias).unflatten(1, (2, *self.head_shape))
         return ops.subset_attention(queries, *subset.packing, kv, *packing)
 
 

@@ -1,1 +1,1 @@
-"""Decides whether an op runs on its kernel or on PyTorch."""
+"""Decides which of an op's back ends runs it."""

@@ -21,30 +21,30 @@ logger = logging.getLogger("tvlt_kernels")
 
 @functools.cache
 def _code_digest() -> str:
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".so"))
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".so", ".json"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
 def cache_folder(card: str) -> Path:
     """Beside torch's own downloads, so TORCH_HOME and XDG_CACHE_HOME move it."""
-    name = f"{card}-torch{torch.__version__}-triton{triton.__version__}-{_code_digest()}"
+    versions = f"torch{torch.__version__}-triton{triton.__version__}-cudnn{torch.backends.cudnn.version()}"
+    name = f"{card}-{versions}-{_code_digest()}"
     return Path(torch.hub.get_dir()).parent / "tvlt_kernels" / re.sub(r"[^\w.+-]", "_", name)
 
 
-def remembered(path: Path, decide: Callable[[Choice | None], Choice], refresh: bool = False) -> Choice:
-    """The choice stored at `path`, else decide(what is stored). The lock makes all processes of a job agree on it."""
+def remembered(path: Path, decide: Callable[[Choice | None], Choice]) -> Choice:
+    """Store and return decide(what is stored at `path`). The lock makes all processes of a job agree on it."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # a read-only cache can still be read
             path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
         stored = None
-        with contextlib.suppress(OSError, ValueError, TypeError):  # absent or damaged: decide again
-            stored = Choice(**json.loads(path.read_text()))
-        if stored and not refresh:
-            return stored
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged: decide again
+            stored = Choice.from_json(json.loads(path.read_text()))
         choice = decide(stored)
-        try:
-            path.write_text(json.dumps(dataclasses.asdict(choice), indent=2))
-        except OSError as error:
-            logger.warning("The kernel trial will run again next time, as it could not be saved: %s", error)
+        if choice is not stored:
+            try:
+                path.write_text(json.dumps(dataclasses.asdict(choice), indent=2))
+            except OSError as error:
+                logger.warning("The trial will run again next time, as it could not be saved: %s", error)
         return choice

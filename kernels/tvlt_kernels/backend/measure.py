@@ -1,8 +1,8 @@
-"""How accurate and how fast one route of an op is. The trial, the tests and the benchmarks all use these."""
+"""How accurate and how fast one back end of an op is. The trial, the tests and the benchmarks all use these."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
 def forward_and_backward(route: Callable[..., Any], arguments: tuple, d_outputs: list[Tensor]) -> list[Tensor]:
     """The outputs, then the gradient of each argument that requires one."""
     outputs = as_tuple(route(*arguments))
-    leaves = [each for each in arguments if isinstance(each, Tensor) and each.requires_grad]
+    leaves = _leaves(arguments)
     if not leaves:
         return list(outputs)
     seeds = [d_output.to(output.dtype) for d_output, output in zip(d_outputs, outputs, strict=True)]
@@ -32,6 +32,22 @@ def draw_output_gradients(route: Callable[..., Any], arguments: tuple) -> list[T
     return [Draw(each.device, each.dtype, seed).normal(*each.shape) for seed, each in enumerate(outputs, 1000)]
 
 
+def training_work(function: Callable[..., Any], arguments: tuple) -> Callable[[], object]:
+    """Forward and backward, ready to be timed. `function` does not run before then, so it has planned nothing."""
+
+    def work() -> None:
+        outputs = as_tuple(function(*arguments))
+        leaves = _leaves(arguments)
+        if leaves:
+            torch.autograd.grad(outputs, leaves, [output.detach() for output in outputs], allow_unused=True)
+
+    return work
+
+
+def _leaves(arguments: tuple) -> list[Tensor]:
+    return [argument for argument in arguments if isinstance(argument, Tensor) and argument.requires_grad]
+
+
 def _in_float64(argument: Any) -> Any:
     if isinstance(argument, Tensor) and argument.is_floating_point():
         return argument.detach().double().requires_grad_(argument.requires_grad)
@@ -39,14 +55,17 @@ def _in_float64(argument: Any) -> Any:
 
 
 class Accuracy:
-    """The bar for every route: against float64, at most twice the error of PyTorch in the same dtype."""
+    """The bar for every back end: against float64, at most twice the error of PyTorch in the same dtype."""
 
     def __init__(self, op: Op, arguments: tuple) -> None:
         self.arguments = arguments
-        self.d_outputs = draw_output_gradients(op.reference, arguments)
-        exact = forward_and_backward(op.reference, tuple(map(_in_float64, arguments)), self.d_outputs)
-        self.exact = [each.detach() for each in exact]
-        self.allowed = [max(2 * error, op.negligible_error) for error in self.errors(op.reference)]
+        reference = op.observed(op.reference)
+        self.d_outputs = draw_output_gradients(reference, arguments)
+        exact = forward_and_backward(reference, tuple(map(_in_float64, arguments)), self.d_outputs)
+        self.exact = [result.detach() for result in exact]
+        self.allowed = [max(2 * error, op.negligible_error) for error in self.errors(reference)]
+        if torch.inf in self.allowed:
+            raise ArithmeticError(f"the reference of {op.name} is not finite here, so it sets no bar")
 
     def errors(self, route: Callable[..., Any]) -> list[float]:
         """For each output and gradient, the largest error relative to the largest value; NaN counts as inf."""
@@ -67,7 +86,7 @@ class Accuracy:
         return max(error / allowed for error, allowed in zip(self.errors(route), self.allowed, strict=True))
 
 
-def median_milliseconds(work: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
+def device_milliseconds(work: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
     """Time on the device alone, as in a training step, where the host runs ahead of it."""
 
     def once() -> float:
@@ -87,9 +106,27 @@ def median_milliseconds(work: Callable[[], object], device: torch.device, repeat
     return statistics.median(once() for _ in range(repeats))
 
 
+def synchronised_clock() -> float:
+    """Seconds, once the current GPU, if one is in use, has finished its work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def wall_milliseconds(batches: Iterable[Callable[[], object]], warm_up: int, layers: int = 3) -> float:
+    """The median time of a call, the host's included. Each batch goes through a few `layers`, as in a model."""
+    times = []
+    for work in batches:
+        began = synchronised_clock()
+        for _ in range(layers):
+            work()
+        times.append(1e3 * (synchronised_clock() - began) / layers)
+    return statistics.median(times[warm_up:])
+
+
 def matmul_flops_per_second(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
     """The device's measured ceiling: a large product of random matrices, in autocast's dtype if that is on."""
     size = 8192 if device.type == "cuda" else 1024
     matrix = Draw(device, dtype).normal(size, size)
     matrix = matrix.to(compute_dtype(matrix))
-    return 2e3 * size**3 / median_milliseconds(lambda: matrix @ matrix, device, repeats=3)
+    return 2e3 * size**3 / device_milliseconds(lambda: matrix @ matrix, device, repeats=3)

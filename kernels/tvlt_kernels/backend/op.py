@@ -1,26 +1,34 @@
-"""What the back end needs to know about an op in order to run it, check it and time it."""
+"""What the dispatch needs to know about an op and its back ends in order to run, check and time them."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-# The sizes that an op's kernels are compiled for, such as attention's head size.
-Variant = tuple[int, ...]
+# What sets one use of an op apart from another, such as attention's head size. Each gets a trial of its own.
+Variant = tuple[Any, ...]
+# One kernel's compile-time constants and launch options.
+Config = dict[str, int]
+# For each kernel of a back end, the configurations worth timing. The first is the default.
+Candidates = dict[str, list[Config]]
+Route = Literal["kernel", "library", "reference"]
 
 
 class Draw:
     """Seeded random inputs that leave the global generator alone."""
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> None:
-        self.device, self.dtype = torch.device(device), dtype
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.seed = seed
         self._generator = torch.Generator(self.device).manual_seed(seed)
 
     def normal(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.randn(shape, generator=self._generator, device=self.device, dtype=torch.float32)
-        return (scale * values).to(dtype or self.dtype)
+        return values.mul_(scale).to(dtype or self.dtype)
 
     def leaf(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         return self.normal(*shape, scale=scale, dtype=dtype).requires_grad_()
@@ -32,21 +40,69 @@ class Draw:
         return torch.randperm(count, generator=self._generator, device=self.device)
 
 
+class Problem(NamedTuple):
+    """All that the choice of a back end depends on."""
+
+    variant: Variant
+    device: torch.device
+    dtype: torch.dtype
+
+
+# Says why a back end cannot take a problem, or returns None if it can.
+Requirement = Callable[[Problem], str | None]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    route: Route
+    run: Callable[..., Any]  # takes the reference's arguments, and then its configurations if it has any
+    requirements: Sequence[Requirement] = ()
+    candidates: Callable[[Variant, int], Candidates] | None = None  # by variant and architecture, 86 for sm_86
+
+    def refusal(self, problem: Problem) -> str | None:
+        reasons = (requirement(problem) for requirement in self.requirements)
+        return next(filter(None, reasons), None)
+
+    def default_configs(self, variant: Variant, architecture: int) -> dict[str, Config]:
+        candidates = self.candidates(variant, architecture) if self.candidates else {}
+        return {kernel: configs[0] for kernel, configs in candidates.items()}
+
+    def configured(self, configs: dict[str, Config]) -> Callable[..., Any]:
+        """A function of the reference's arguments alone."""
+        if not self.candidates:
+            return self.run
+        encoded = json.dumps(configs)  # an op's schema has no type for a mapping
+        return lambda *arguments: self.run(*arguments, encoded)
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
     reference: Callable[..., Any]  # plain PyTorch; the CPU path
-    kernel: Callable[..., Any]  # the reference's arguments, then the tiles
+    backends: tuple[Backend, ...]  # the first of a route is the one that runs when that route is asked for
     example: Callable[[Draw, Variant, int], tuple]  # arguments for about that many tokens
     base_variants: tuple[Variant, ...]  # those of the base TVLT model
-    library: Callable[..., Any] | None = None  # a faster PyTorch route for GPUs, in half precision
-    needs_half: bool = False  # its kernel is built on half-precision tensor cores
+    timed_tokens: Callable[[Variant], int] = lambda _variant: 32 * 2081  # as in a step of the base model
+    hard_examples: Callable[[Draw, Variant], list[tuple]] = lambda _draw, _variant: []  # checked, but not timed
+    # Wraps a back end for the trial, where its own results are not what has to match the reference's.
+    observed: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+    races_reference: bool = True  # if not, the reference runs only where no other back end is right
     dtype: torch.dtype | None = None  # what it computes in, where that does not follow autocast
-    refuses: Callable[[Variant], str | None] = lambda _variant: None  # why its kernel cannot take a variant
-    extension: str | None = None  # the compiled module that its kernel lives in
     # Errors this small, relative to the largest value, pass whatever PyTorch's own is: in float32 the
     # ratio of two errors says only in which order the sums were taken.
     negligible_error: float = 2e-6
+
+    def backend(self, name: str) -> Backend:
+        for backend in self.backends:
+            if backend.name == name:
+                return backend
+        if name != "reference":
+            raise KeyError(f"{self.name} has no back end {name!r}")
+        return Backend("reference", "reference", self.reference)
+
+    def label(self, variant: Variant, dtype: torch.dtype) -> str:
+        return "-".join([self.name, *map(str, variant), str(dtype).removeprefix("torch.")])
 
 
 OPS: dict[str, Op] = {}
@@ -55,3 +111,7 @@ OPS: dict[str, Op] = {}
 def define(op: Op) -> Op:
     OPS[op.name] = op
     return op
+
+
+def config_table(header: str, *rows: tuple[int, ...]) -> list[Config]:
+    return [dict(zip(header.split(), row, strict=True)) for row in rows]

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 
 import torch
 
-from .choice import label, tried
-from .op import OPS
+from .choice import tried
+from .op import OPS, Op, Problem
 from .trial import Choice
 
 
-def survey(device: torch.device, dtype: torch.dtype, tune: bool = False) -> Iterator[tuple[str, Choice]]:
-    """Run each trial anew and store its outcome. Without `tune`, tiles that were tuned before are kept."""
-    for op in OPS.values():
-        for variant in op.base_variants:
-            its_dtype = op.dtype or dtype
-            yield label(op.name, variant, its_dtype), tried(op, variant, device, its_dtype, refresh=True, tune=tune)
+def base_problems(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Op, Problem]]:
+    """By label."""
+    problems = [
+        (op, Problem(variant, device, op.dtype or dtype)) for op in OPS.values() for variant in op.base_variants
+    ]
+    return {op.label(problem.variant, problem.dtype): (op, problem) for op, problem in problems}
+
+
+def survey(device: torch.device, dtype: torch.dtype, tune: bool = False) -> Iterator[tuple[str, Op, Choice]]:
+    """Run each trial anew and store its outcome. Without `tune`, configurations that were tuned before are kept."""
+    for label, (op, problem) in base_problems(device, dtype).items():
+        yield label, op, tried(op, problem, refresh=True, tune=tune)

@@ -1,114 +1,151 @@
-"""The trial that a kernel must win before it is used on a card: match the reference, and beat PyTorch."""
+"""The trial that a back end must win before it is used on a card: match the reference, and be the fastest."""
 
-import importlib.util
-import json
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import functools
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 
-from .measure import Accuracy, draw_output_gradients, forward_and_backward, median_milliseconds
-from .op import Draw, Op, Variant
-from .tiles import Tile, candidate_tiles, default_tiles
+from .measure import Accuracy, device_milliseconds, training_work, wall_milliseconds
+from .op import Backend, Config, Draw, Op, Problem, Route
+from .requirements import architecture
 
-HALF = (torch.float16, torch.bfloat16)
+CHECKED_TOKENS = 2000
+BATCHES = 8  # each of another size; the first three are not timed
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How one back end did. It has a time only if it was right."""
+
+    configs: dict[str, Config] = dataclasses.field(default_factory=dict)
+    milliseconds: float | None = None
+    error_share: float | None = None  # its error over what is allowed
+    refusal: str | None = None  # why it did not take part
+    fault: str | None = None  # how it failed, or how wrong it was
+
+
+@dataclasses.dataclass(frozen=True)
 class Choice:
-    route: str  # "kernel", "library" or "reference"
+    backend: str
+    route: Route
     reason: str
-    tiles: str = "{}"
-    error_share: float | None = None  # the kernel's error over the allowed; None if it never ran
-    kernel_ms: float | None = None
-    pytorch_ms: float | None = None
-    faulty: bool = False  # the kernel failed or was wrong, not merely slower or inapplicable
+    scores: dict[str, Score] = dataclasses.field(default_factory=dict)  # by back end; empty without a trial
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        scores = {name: Score(**score) for name, score in fields["scores"].items()}
+        return cls(**fields | {"scores": scores})
 
 
-def architecture(device: torch.device) -> int:
-    """86 for sm_86, which is also what the interpreter gets."""
-    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 6)
-    return 10 * major + minor
+class TrialInterrupted(Exception):
+    """The machine stopped the trial, which says nothing about a back end and must not be remembered."""
 
 
-def obstacle(op: Op, variant: Variant, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the kernel cannot be considered at all, if there is a reason."""
-    if device.type != "cuda" or torch.version.hip:
-        return "the kernels need an NVIDIA GPU"
-    if architecture(device) < 80:
-        return f"the kernels need sm_80 or later, and this card is sm_{architecture(device)}"
-    if dtype == torch.float64 or (op.needs_half and dtype not in HALF):
-        return f"the kernel does not take {dtype}"
-    if op.extension and importlib.util.find_spec(op.extension) is None:
-        return "the CUDA extension is not built; reinstall with nvcc on the PATH"
-    return op.refuses(variant)
+def refusals(op: Op, problem: Problem) -> dict[str, str | None]:
+    return {backend.name: backend.refusal(problem) for backend in op.backends}
 
 
-def with_tiles(op: Op, tiles: dict[str, Tile]) -> Callable[..., Any]:
-    encoded = json.dumps(tiles)
-    return lambda *arguments: op.kernel(*arguments, encoded)
+class Trial:
+    def __init__(self, op: Op, problem: Problem, tokens: int | None = None) -> None:
+        """`tokens` stands in for the sizes of a real step, where a rehearsal must be quick."""
+        self.op = op
+        self.problem = problem
+        self.checked_tokens = tokens or CHECKED_TOKENS
+        self.timed_tokens = tokens or op.timed_tokens(problem.variant)
+        self.sweep: list[dict[str, Any]] = []  # every configuration that tuning tried, with its outcome
 
+    def run(self, seeds: dict[str, dict[str, Config]] | None = None, tune: bool = False) -> Choice:
+        """Race the back ends, each from its `seeds` or else its defaults. With `tune`, try all their candidates."""
+        scores = {}
+        references = [self.op.backend("reference")] if self.op.races_reference else []
+        for backend in (*self.op.backends, *references):
+            if refusal := backend.refusal(self.problem):
+                scores[backend.name] = Score(refusal=refusal)
+                continue
+            configs = self._starting_configs(backend, (seeds or {}).get(backend.name, {}))
+            if tune:
+                configs = self._tuned(backend, configs)
+            scores[backend.name] = self.score(backend, configs, self._race)
+        return _winner(self.op, scores)
 
-@dataclass(frozen=True)
-class _Score:
-    milliseconds: float = math.inf
-    error_share: float | None = None
-    fault: str | None = None
-
-
-def run_trial(
-    op: Op,
-    variant: Variant,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    tiles: dict[str, Tile] | None = None,
-    tune: bool = False,
-    checked_tokens: int = 2000,
-    timed_tokens: int = 16_384,
-) -> Choice:
-    """Try `tiles` or the default ones and, with `tune`, each kernel's candidates in turn."""
-    draw = Draw(device, dtype)
-    accuracy = Accuracy(op, op.example(draw, variant, checked_tokens))
-    arguments = op.example(draw, variant, timed_tokens)
-    d_outputs = draw_output_gradients(op.reference, arguments)
-
-    def score(route: Callable[..., Any]) -> _Score:
+    def score(
+        self, backend: Backend, configs: dict[str, Config], clock: Callable[[Callable], float] | None = None
+    ) -> Score:
+        """Check a back end and, if it is right, time it by `clock`."""
+        function = self.op.observed(backend.configured(configs))
         try:
-            share = accuracy.share_used(route)
+            share = max(accuracy.share_used(function) for accuracy in self._accuracies)
             if share > 1:
-                return _Score(error_share=share, fault=f"its error is {share:.3g} times what is allowed")
-            milliseconds = median_milliseconds(lambda: forward_and_backward(route, arguments, d_outputs), device)
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the route, so it must not be remembered
+                return Score(configs, error_share=share, fault=f"its error is {share:.3g} times what is allowed")
+            return Score(configs, clock(function) if clock else None, share)
+        except torch.OutOfMemoryError as error:
+            raise TrialInterrupted("too little memory was free for the trial") from error
+        except (OSError, subprocess.CalledProcessError) as error:
+            if backend.route == "kernel":  # a full disk or a broken C compiler, not a faulty kernel
+                raise TrialInterrupted(f"Triton could not build its launcher or write its cache: {error}") from error
+            return Score(configs, fault=_described(error))
         except Exception as error:  # a compiler, a driver or a launch can each refuse in its own way
-            return _Score(fault=f"{type(error).__name__}: {str(error).strip()[-300:]}")
-        return _Score(milliseconds, share)
+            return Score(configs, fault=_described(error))
 
-    pytorch_route, pytorch = "library", score(op.library) if op.library and dtype in HALF else None
-    if pytorch is None or pytorch.fault:
-        pytorch_route, pytorch = "reference", score(op.reference)
+    @functools.cached_property
+    def _accuracies(self) -> list[Accuracy]:
+        variant, device, dtype = self.problem
+        draw = Draw(device, dtype)
+        examples = [self.op.example(draw, variant, self.checked_tokens), *self.op.hard_examples(draw, variant)]
+        return [Accuracy(self.op, arguments) for arguments in examples]
 
-    tiles = tiles or default_tiles(op.name, variant, architecture(device))
-    kernel = score(with_tiles(op, tiles))
-    candidates = candidate_tiles(op.name, variant, architecture(device)) if tune else {}
-    for name, others in candidates.items():
-        for tile in others[1:]:
-            rival = score(with_tiles(op, tiles | {name: tile}))
-            if rival.milliseconds < kernel.milliseconds:
-                tiles, kernel = tiles | {name: tile}, rival
+    def _starting_configs(self, backend: Backend, seed: dict[str, Config]) -> dict[str, Config]:
+        """A seed from another version of a kernel may name a configuration that is gone."""
+        candidates = self._candidates(backend)
+        return {kernel: seed[kernel] if seed.get(kernel) in own else own[0] for kernel, own in candidates.items()}
 
-    if kernel.fault:
-        reason = f"the kernel failed its check: {kernel.fault}"
-        return Choice(pytorch_route, reason, error_share=kernel.error_share, faulty=True)
-    speed = pytorch.milliseconds / kernel.milliseconds
-    return Choice(
-        "kernel" if speed > 1 else pytorch_route,
-        f"the kernel runs at {speed:.2f} times PyTorch's speed on this card",
-        json.dumps(tiles),
-        kernel.error_share,
-        kernel.milliseconds,
-        pytorch.milliseconds,
-    )
+    def _candidates(self, backend: Backend) -> dict[str, list[Config]]:
+        if not backend.candidates:
+            return {}
+        return backend.candidates(self.problem.variant, architecture(self.problem.device))
+
+    def _tuned(self, backend: Backend, configs: dict[str, Config]) -> dict[str, Config]:
+        """One kernel at a time, as their times add up."""
+        for kernel, candidates in self._candidates(backend).items():
+            times = []
+            for config in candidates:
+                score = self.score(backend, configs | {kernel: config}, self._time_on_device)
+                self.sweep.append({"backend": backend.name, "kernel": kernel} | dataclasses.asdict(score))
+                times.append(score.milliseconds or float("inf"))
+            configs = configs | {kernel: candidates[times.index(min(times))]}
+        return configs
+
+    def _time_on_device(self, function: Callable) -> float:
+        return device_milliseconds(next(self._batches(function)), self.problem.device)
+
+    def _race(self, function: Callable) -> float:
+        return wall_milliseconds(self._batches(function), warm_up=3)
+
+    def _batches(self, function: Callable) -> Iterator[Callable[[], object]]:
+        """No two have the same number of tokens, so a library that plans anew for each size pays for it."""
+        variant, device, dtype = self.problem
+        for seed in range(BATCHES):
+            tokens = self.timed_tokens + 7 * seed
+            yield training_work(function, self.op.example(Draw(device, dtype, seed), variant, tokens))
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[-300:]}"
+
+
+def _winner(op: Op, scores: dict[str, Score]) -> Choice:
+    times = {name: score.milliseconds for name, score in scores.items() if score.milliseconds}
+    ranking = sorted(times, key=lambda name: times[name]) or ["reference"]
+    best = ranking[0]
+    notes = []
+    if len(ranking) > 1:
+        notes.append(f"{best} runs at {times[ranking[1]] / times[best]:.2f} times the speed of {ranking[1]}")
+    for name, score in scores.items():
+        if score.fault:
+            notes.append(f"{name} failed its check: {score.fault}")
+        elif score.refusal and op.backend(name).route == "kernel":
+            notes.append(f"{name} cannot run: {score.refusal}")
+    return Choice(best, op.backend(best).route, "; ".join(notes) or "no other back end applies", scores)

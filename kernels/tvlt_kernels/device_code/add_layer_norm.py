@@ -1,4 +1,8 @@
-"""Residual add, bias, LayerNorm and cast in one pass over the tokens, and their backward in another."""
+"""Residual add, bias, LayerNorm and cast in one pass over the tokens, and their backward in another.
+
+Without a weight, the rows are only standardised. The backward then reads that half-precision result, which the next
+GEMM keeps anyway, and the float32 stream need not be kept at all.
+"""
 
 from typing import Any
 
@@ -8,25 +12,40 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..backend.op import Candidates, Variant, config_table
+from ..main_grad import bias_gradient, main_grad_of
 from .addressing import load_row, load_tile, store_column_sums, store_tile
-from .launch import contiguous, divide_up, launch, power_of_two_above, read_tiles, registered
+from .launch import contiguous, divide_up, launch, power_of_two_above, read_configs
+from .registration import RegisteredOp
+
+
+def candidates(variant: Variant, _architecture: int) -> Candidates:
+    columns = power_of_two_above(variant[0])
+    warps = min(max(columns // 256, 1), 16)  # eight values a thread in each row
+    rows = max(256 // columns, 1)
+    forward = [(2 * rows, warps, 1), (rows, warps, 1), (rows, max(warps // 2, 1), 1)]
+    backward = [(2 * rows, 16, warps, 1), (rows, 32, warps, 1), (rows, 64, warps, 3)]
+    return {
+        "forward": config_table("BLOCK_M num_warps num_stages", *forward),
+        "backward": config_table("BLOCK_M STEPS num_warps num_stages", *backward),
+    }
 
 
 @triton.jit
 def _standardise(stream: tensor, columns: tensor, WIDTH: constexpr, EPS: constexpr) -> tuple:
-    """Both passes hold whole rows, so the backward recomputes these instead of loading statistics."""
     centred = tl.where((columns < WIDTH)[None, :], stream - tl.sum(stream, 1)[:, None] / WIDTH, 0.0)
-    inverse_deviation = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + EPS)[:, None]
-    return centred * inverse_deviation, inverse_deviation
+    rstd = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + EPS)
+    return centred * rstd[:, None], rstd
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def add_layer_norm_forward_kernel(
     RESIDUAL: tensor, BRANCH: tensor, BRANCH_BIAS: tensor, WEIGHT: tensor, BIAS: tensor,
-    STREAM: tensor, NORMED: tensor, tokens: tensor,
-    WIDTH: constexpr, COLUMNS: constexpr, EPS: constexpr, ROWS: constexpr,
+    STREAM: tensor, NORMED: tensor, RSTD: tensor, tokens: tensor,
+    WIDTH: constexpr, BLOCK_N: constexpr, EPS: constexpr, BLOCK_M: constexpr,
 ) -> None:  # fmt: skip
-    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.arange(0, BLOCK_N)
     present = rows < tokens
     stream = load_tile(RESIDUAL, rows, present, columns, WIDTH).to(tl.float32)
     if BRANCH is not None:
@@ -35,102 +54,120 @@ def add_layer_norm_forward_kernel(
             stream += load_row(BRANCH_BIAS, 0, columns, WIDTH)
         stream = stream.to(STREAM.dtype.element_ty).to(tl.float32)  # what the backward will read
         store_tile(STREAM, rows, present, columns, WIDTH, stream)
-    standard, _ = _standardise(stream, columns, WIDTH, EPS)
-    normed = standard * load_row(WEIGHT, 0, columns, WIDTH) + load_row(BIAS, 0, columns, WIDTH)
+    normed, rstd = _standardise(stream, columns, WIDTH, EPS)
+    if WEIGHT is not None:
+        normed = normed * load_row(WEIGHT, 0, columns, WIDTH) + load_row(BIAS, 0, columns, WIDTH)
+    else:
+        tl.store(RSTD + rows, rstd, present)
     store_tile(NORMED, rows, present, columns, WIDTH, normed)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def add_layer_norm_backward_kernel(
-    D_NORMED: tensor, D_STREAM: tensor, STREAM: tensor, WEIGHT: tensor,
+    D_NORMED: tensor, D_STREAM: tensor, SAVED: tensor, RSTD: tensor, WEIGHT: tensor,
     D_RESIDUAL: tensor, D_BRANCH: tensor, PARTIAL_SUMS: tensor, tokens: tensor,
-    WIDTH: constexpr, COLUMNS: constexpr, EPS: constexpr, ROWS: constexpr, STEPS: constexpr,
+    WIDTH: constexpr, BLOCK_N: constexpr, EPS: constexpr, BLOCK_M: constexpr, STEPS: constexpr,
 ) -> None:  # fmt: skip
-    program, columns = tl.program_id(0), tl.arange(0, COLUMNS)
-    weight = load_row(WEIGHT, 0, columns, WIDTH)
-    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
-    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
-    d_branch_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    """SAVED is the stream if there is a WEIGHT, and else the standardised rows."""
+    program = tl.program_id(0)
+    columns = tl.arange(0, BLOCK_N)
+    if WEIGHT is not None:
+        weight = load_row(WEIGHT, 0, columns, WIDTH)
+    d_weight = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    d_bias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    d_branch_bias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(STEPS):
-        rows = (program * STEPS + step) * ROWS + tl.arange(0, ROWS)
+        rows = (program * STEPS + step) * BLOCK_M + tl.arange(0, BLOCK_M)
         present = rows < tokens
-        stream = load_tile(STREAM, rows, present, columns, WIDTH).to(tl.float32)
-        d_normed = load_tile(D_NORMED, rows, present, columns, WIDTH).to(tl.float32)
-        d_residual = tl.zeros((ROWS, COLUMNS), tl.float32)
+        standard = load_tile(SAVED, rows, present, columns, WIDTH).to(tl.float32)
+        d_standard = load_tile(D_NORMED, rows, present, columns, WIDTH).to(tl.float32)
+        d_residual = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if D_STREAM is not None:  # loaded before the reductions, which then hide its latency
             d_residual = load_tile(D_STREAM, rows, present, columns, WIDTH).to(tl.float32)
-        standard, inverse_deviation = _standardise(stream, columns, WIDTH, EPS)
-        d_standard = d_normed * weight
-        mean, along = tl.sum(d_standard, 1)[:, None], tl.sum(d_standard * standard, 1)[:, None]
-        d_residual += inverse_deviation * (d_standard - (mean + along * standard) / WIDTH)
+        if WEIGHT is not None:
+            standard, rstd = _standardise(standard, columns, WIDTH, EPS)
+            d_weight += d_standard * standard
+            d_bias += d_standard
+            d_standard *= weight
+        else:
+            rstd = tl.load(RSTD + rows, present, 0.0)
+        mean = tl.sum(d_standard, 1)[:, None]
+        along = tl.sum(d_standard * standard, 1)[:, None]
+        d_residual += rstd[:, None] * (d_standard - (mean + along * standard) / WIDTH)
         store_tile(D_RESIDUAL, rows, present, columns, WIDTH, d_residual)
         if D_BRANCH is not None:
             store_tile(D_BRANCH, rows, present, columns, WIDTH, d_residual)
-        d_weight += d_normed * standard
-        d_bias += d_normed
         d_branch_bias += d_residual
-    store_column_sums(PARTIAL_SUMS, 3 * program, columns, WIDTH, d_weight)
-    store_column_sums(PARTIAL_SUMS, 3 * program + 1, columns, WIDTH, d_bias)
-    store_column_sums(PARTIAL_SUMS, 3 * program + 2, columns, WIDTH, d_branch_bias)
+    store_column_sums(PARTIAL_SUMS, program, columns, WIDTH, d_branch_bias)
+    if WEIGHT is not None:
+        store_column_sums(PARTIAL_SUMS, tl.num_programs(0) + program, columns, WIDTH, d_weight)
+        store_column_sums(PARTIAL_SUMS, 2 * tl.num_programs(0) + program, columns, WIDTH, d_bias)
 
 
-@registered
+@RegisteredOp
 def add_layer_norm(
-    residual: Tensor, branch: Tensor | None, branch_bias: Tensor | None, weight: Tensor, bias: Tensor,
-    eps: float, dtype: torch.dtype, tiles: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The new stream (empty without a branch, where it would be a copy) and its norm in `dtype`."""
+    residual: Tensor, branch: Tensor | None, branch_bias: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, dtype: torch.dtype, configs: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The new stream (empty without a branch), its norm in `dtype`, and each row's 1 / std (empty with a weight)."""
     tokens, width = residual.shape
     stream = residual.new_empty(0 if branch is None else residual.shape)
     normed = residual.new_empty(residual.shape, dtype=dtype)
-    tile = read_tiles(tiles)["forward"]
+    rstd = residual.new_empty(tokens if weight is None else 0, dtype=torch.float32)
+    config = read_configs(configs)["forward"]
     launch(
-        add_layer_norm_forward_kernel, divide_up(tokens, tile["ROWS"]),
-        residual.contiguous(), *map(contiguous, (branch, branch_bias, weight, bias)), stream, normed, tokens,
-        WIDTH=width, COLUMNS=power_of_two_above(width), EPS=eps, **tile,
+        add_layer_norm_forward_kernel, divide_up(tokens, config["BLOCK_M"]),
+        residual.contiguous(), contiguous(branch), contiguous(branch_bias), contiguous(weight), contiguous(bias),
+        stream, normed, rstd, tokens, WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
     )  # fmt: skip
-    return stream, normed
+    return stream, normed, rstd
 
 
-@registered
+@RegisteredOp
 def add_layer_norm_backward(
-    d_normed: Tensor, d_stream: Tensor | None, stream: Tensor, weight: Tensor,
-    eps: float, branch_dtype: torch.dtype | None, tiles: str,
+    d_normed: Tensor, d_stream: Tensor | None, saved: Tensor, rstd: Tensor, weight: Tensor | None,
+    eps: float, residual_dtype: torch.dtype, branch_dtype: torch.dtype | None, configs: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of the residual, of the branch, and of the weight, bias and branch bias as three rows."""
-    tokens, width = stream.shape
-    d_residual = stream.new_empty(stream.shape)
-    d_branch = stream.new_empty(0 if branch_dtype is None else stream.shape, dtype=branch_dtype)
-    tile = read_tiles(tiles)["backward"]
-    programs = divide_up(tokens, tile["ROWS"] * tile["STEPS"])
-    partial_sums = stream.new_empty((programs, 3, width), dtype=torch.float32)
+    """The gradients of the residual and the branch, and partial sums of the branch bias's, weight's and bias's."""
+    tokens, width = saved.shape
+    d_residual = saved.new_empty(saved.shape, dtype=residual_dtype)
+    d_branch = saved.new_empty(0 if branch_dtype is None else saved.shape, dtype=branch_dtype)
+    config = read_configs(configs)["backward"]
+    programs = divide_up(tokens, config["BLOCK_M"] * config["STEPS"])
+    partial_sums = rstd.new_empty((1 if weight is None else 3, programs, width))
     launch(
         add_layer_norm_backward_kernel, programs,
-        d_normed.contiguous(), *map(contiguous, (d_stream, stream, weight)),
+        d_normed.contiguous(), contiguous(d_stream), saved.contiguous(), rstd, contiguous(weight),
         d_residual, None if branch_dtype is None else d_branch, partial_sums, tokens,
-        WIDTH=width, COLUMNS=power_of_two_above(width), EPS=eps, **tile,
+        WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
     )  # fmt: skip
-    return d_residual, d_branch, partial_sums.sum(0)
+    return d_residual, d_branch, partial_sums
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    residual, branch, branch_bias, weight, _bias, ctx.eps, _dtype, ctx.tiles = inputs
-    ctx.branch_dtype, ctx.has_branch_bias = None if branch is None else branch.dtype, branch_bias is not None
-    ctx.save_for_backward(residual if branch is None else output[0], weight)
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+    residual, branch, branch_bias, weight, _bias, eps, _dtype, configs = inputs
+    stream, normed, rstd = output
+    whole_stream = residual if branch is None else stream
+    ctx.save_for_backward(normed if weight is None else whole_stream, rstd, weight)
+    ctx.settings = eps, residual.dtype, None if branch is None else branch.dtype, configs
+    ctx.has_branch = branch is not None
+    ctx.branch_bias_main_grad = main_grad_of(branch_bias)
     ctx.set_materialize_grads(False)  # a stack's last stream has no gradient; do not make and read zeros
     if branch is None:
-        ctx.mark_non_differentiable(output[0])
+        ctx.mark_non_differentiable(stream, rstd)
+    else:
+        ctx.mark_non_differentiable(rstd)
 
 
-def _backward(ctx: Any, d_stream: Tensor | None, d_normed: Tensor | None) -> tuple:
-    stream, weight = ctx.saved_tensors
-    has_branch = ctx.branch_dtype is not None
-    d_residual, d_branch, (d_weight, d_bias, d_branch_bias) = add_layer_norm_backward(
-        torch.zeros_like(stream) if d_normed is None else d_normed, d_stream if has_branch else None,
-        stream, weight, ctx.eps, ctx.branch_dtype, ctx.tiles,
+def _backward(ctx: Any, d_stream: Tensor | None, d_normed: Tensor | None, _d_rstd: None) -> tuple:
+    saved, rstd, weight = ctx.saved_tensors
+    d_residual, d_branch, partial_sums = add_layer_norm_backward(
+        torch.zeros_like(saved) if d_normed is None else d_normed, d_stream if ctx.has_branch else None,
+        saved, rstd, weight, *ctx.settings,
     )  # fmt: skip
-    of_branch = d_branch if has_branch else None, d_branch_bias if ctx.has_branch_bias else None
-    return d_residual, *of_branch, d_weight, d_bias, None, None, None
+    d_branch_bias = bias_gradient(partial_sums[0], ctx.branch_bias_main_grad) if ctx.needs_input_grad[2] else None
+    d_weight, d_bias = (None, None) if weight is None else partial_sums[1:].sum(1)
+    return d_residual, d_branch if ctx.has_branch else None, d_branch_bias, d_weight, d_bias, None, None, None
 
 
 add_layer_norm.register_autograd(_backward, setup_context=_save)

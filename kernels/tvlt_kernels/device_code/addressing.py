@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # where there is no inline assembly
+
 
 @triton.jit
 def _address(base: tensor, rows: tensor, present: tensor, columns: tensor, WIDTH: constexpr) -> tuple:
@@ -33,6 +35,18 @@ def add_to_tile(base: tensor, rows: tensor, present: tensor, columns: tensor, WI
 
 
 @triton.jit
+def prefetch_tile(
+    base: tensor, row: tensor, column: tensor, height: tensor, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr
+) -> None:
+    """Start bringing a half-precision tile into L2, a line of 64 values at a time."""
+    if not INTERPRETED:
+        rows = tl.minimum(row + tl.arange(0, ROWS), height - 1)
+        columns = tl.minimum(column + 64 * tl.arange(0, COLUMNS // 64), WIDTH - 1)
+        lines = base + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
 def load_row(base: tensor, row: tensor, columns: tensor, WIDTH: constexpr) -> tensor:
     """One row as float32, shaped to broadcast over a tile."""
     return tl.load(base + tl.cast(row, tl.int64) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)[None, :]
@@ -44,8 +58,8 @@ def store_column_sums(base: tensor, row: tensor, columns: tensor, WIDTH: constex
 
 
 @triton.jit
-def locate_tile(WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tuple:
+def locate_tile(WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr) -> tuple:
     """This program's row tile, rows, first column and columns. Neighbours share their rows, in L2."""
-    ACROSS: constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row_tile, first_column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * COLUMNS
-    return row_tile, row_tile * ROWS + tl.arange(0, ROWS), first_column, first_column + tl.arange(0, COLUMNS)
+    ACROSS: constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    row_tile, first_column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
+    return row_tile, row_tile * BLOCK_M + tl.arange(0, BLOCK_M), first_column, first_column + tl.arange(0, BLOCK_N)

@@ -1,293 +1,146 @@
-"""Flash attention over packed sequences of any lengths.
+"""Launches flash attention over packed sequences of any lengths, forward and backward."""
 
-A program owns one tile of one head of one sequence. Whole tiles run unmasked; what is left of a sequence
-runs in small masked tiles. Scores are kept in log2 units, so the softmax scale folds into `exp2`.
-"""
-
-import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr, tensor
 
-from .launch import contiguous, divide_up, launch, read_tiles, registered
+from ..backend.op import Candidates, Config, Variant
+from ..main_grad import bias_gradient, main_grad_of
+from . import attention_backward as backward_kernels
+from .attention_forward import attention_forward_kernel, forward_candidates
+from .launch import contiguous, descriptor, divide_up, launch, read_configs
+from .registration import RegisteredOp
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-TAIL = tl.constexpr(16)  # 520 = 8 x 64 + 8: a whole last tile would be mostly padding
-# These change with every batch; specialising on them would recompile the kernels.
-VARYING = ("tiles", "heads", "total_queries")
-
-
-@triton.jit
-def _locate(tiles: tensor, heads: tensor, cu_queries: tensor, cu_keys: tensor) -> tuple:
-    """Tiles of one head are neighbours in the grid, so they share its keys and values in L2."""
-    program = tl.program_id(0)
-    sequence = program // tiles // heads
-    first_query, first_key = tl.load(cu_queries + sequence), tl.load(cu_keys + sequence)
-    queries = tl.load(cu_queries + sequence + 1) - first_query
-    keys = tl.load(cu_keys + sequence + 1) - first_key
-    head = (program // tiles % heads).to(tl.int64)
-    return program % tiles, head, first_query.to(tl.int64), queries, first_key.to(tl.int64), keys
+FINISH_BLOCK_M = 128
 
 
-@triton.jit
-def _rows(base: tensor, first: tensor, stride: tensor, ROWS: constexpr, DIM: constexpr) -> tensor:
-    return base + first * stride + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, DIM)[None, :])
+def one_pass_candidates(variant: Variant, architecture: int) -> Candidates:
+    head_dim = variant[0]
+    return {
+        "forward": forward_candidates(head_dim, architecture, tma=1),
+        "key_gradient": backward_kernels.key_gradient_candidates(head_dim, architecture, one_pass=True),
+    }
 
 
-@triton.jit
-def _load(
-    base: tensor, first: tensor, stride: tensor, left: tensor,
-    ROWS: constexpr, DIM: constexpr, MASKED: constexpr,
-) -> tensor:  # fmt: skip
-    """ROWS rows from row `first` on; if MASKED, only `left` of them exist and the rest are zeros."""
-    pointers = _rows(base, first, stride, ROWS, DIM)
-    if MASKED:
-        rows = tl.load(pointers, tl.arange(0, ROWS)[:, None] < left, 0.0)
-    else:
-        rows = tl.load(pointers)
-    return rows
+def two_pass_candidates(variant: Variant, architecture: int) -> Candidates:
+    """Its defaults use no TMA, so that a card on which that fails still has a kernel."""
+    head_dim = variant[0]
+    return {
+        "forward": forward_candidates(head_dim, architecture, tma=0),
+        "key_gradient": backward_kernels.key_gradient_candidates(head_dim, architecture, one_pass=False),
+        "query_gradient": backward_kernels.query_gradient_candidates(head_dim, architecture),
+    }
 
 
-@triton.jit
-def _store(base: tensor, first: tensor, stride: tensor, left: tensor, rows: tensor) -> None:
-    pointers = _rows(base, first, stride, rows.shape[0], rows.shape[1])
-    tl.store(pointers, rows.to(base.dtype.element_ty), tl.arange(0, rows.shape[0])[:, None] < left)
-
-
-@triton.jit
-def _score_keys(
-    q: tensor, K: tensor, V: tensor, first: tensor, stride: tensor, left: tensor,
-    KEYS: constexpr, MASKED: constexpr,
-) -> tuple:  # fmt: skip
-    k = _load(K, first, stride, left, KEYS, q.shape[1], MASKED)
-    v = _load(V, first, stride, left, KEYS, q.shape[1], MASKED)
-    scores = tl.dot(q, tl.trans(k))
-    if MASKED:
-        scores = tl.where(tl.arange(0, KEYS)[None, :] < left, scores, -float("inf"))
-    return scores, k, v
-
-
-@triton.jit
-def _softmax_step(scores: tensor, v: tensor, mixed: tensor, peak: tensor, total: tensor, SCALE: constexpr) -> tuple:
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * LOG2_E))
-    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_peak[:, None])
-    shrink = tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None])
-    return mixed, new_peak, total * shrink + tl.sum(weights, 1)
-
-
-@triton.jit(do_not_specialize=VARYING)
-def attention_forward_kernel(
-    Q: tensor, K: tensor, V: tensor, OUT: tensor, LSE: tensor, cu_queries: tensor, cu_keys: tensor,
-    q_stride: tensor, kv_stride: tensor, tiles: tensor, heads: tensor, total_queries: tensor,
-    DIM: constexpr, SCALE: constexpr, QUERIES: constexpr, KEYS: constexpr,
-) -> None:  # fmt: skip
-    tile, head, first_query, queries, first_key, keys = _locate(tiles, heads, cu_queries, cu_keys)
-    row, left = first_query + tile * QUERIES, queries - tile * QUERIES
-    if left <= 0:
-        return
-    q = _load(Q + head * DIM, row, q_stride, left, QUERIES, DIM, True)
-    K, V = K + head * DIM, V + head * DIM
-    mixed = tl.zeros((QUERIES, DIM), tl.float32)
-    peak = tl.full((QUERIES,), -float("inf"), tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    whole = keys - keys % KEYS
-    for at in range(0, whole, KEYS):
-        scores, _k, v = _score_keys(q, K, V, first_key + at, kv_stride, KEYS, KEYS, False)
-        mixed, peak, total = _softmax_step(scores, v, mixed, peak, total, SCALE)
-    for at in tl.range(whole, keys, TAIL, num_stages=1):
-        tail_scores, _tail_k, tail_v = _score_keys(q, K, V, first_key + at, kv_stride, keys - at, TAIL, True)
-        mixed, peak, total = _softmax_step(tail_scores, tail_v, mixed, peak, total, SCALE)
-    total = tl.where(keys > 0, total, 1.0)  # queries with nothing to attend to get zeros
-    _store(OUT + head * DIM, row, heads * DIM, left, mixed * (1.0 / total)[:, None])
-    in_tile = tl.arange(0, QUERIES)
-    tl.store(LSE + head * total_queries + row + in_tile, peak + tl.log2(total), in_tile < left)
-
-
-@triton.jit(do_not_specialize=VARYING[1:])
-def attention_delta_kernel(
-    OUT: tensor, D_OUT: tensor, DELTA: tensor, heads: tensor, total_queries: tensor,
-    DIM: constexpr, QUERIES: constexpr,
-) -> None:  # fmt: skip
-    """Each query's output times its gradient: what the softmax's backward subtracts from every score."""
-    program = tl.program_id(0).to(tl.int64)
-    head, row = program % heads, program // heads * QUERIES
-    left = total_queries - row
-    out = _load(OUT + head * DIM, row, heads * DIM, left, QUERIES, DIM, True).to(tl.float32)
-    d_out = _load(D_OUT + head * DIM, row, heads * DIM, left, QUERIES, DIM, True).to(tl.float32)
-    in_tile = tl.arange(0, QUERIES)
-    tl.store(DELTA + head * total_queries + row + in_tile, tl.sum(out * d_out, 1), in_tile < left)
-
-
-@triton.jit
-def _query_gradient_step(
-    scores: tensor, k: tensor, v: tensor, d_out: tensor, lse: tensor, delta: tensor, d_q: tensor, SCALE: constexpr
-) -> tensor:  # fmt: skip
-    weights = tl.exp2(scores * (SCALE * LOG2_E) - lse[:, None])
-    d_scores = weights * (tl.dot(d_out, tl.trans(v)) - delta[:, None])
-    return tl.dot(d_scores.to(k.dtype), k, d_q)
-
-
-@triton.jit(do_not_specialize=VARYING)
-def attention_query_gradient_kernel(
-    Q: tensor, K: tensor, V: tensor, D_OUT: tensor, LSE: tensor, DELTA: tensor, D_Q: tensor,
-    cu_queries: tensor, cu_keys: tensor,
-    q_stride: tensor, kv_stride: tensor, tiles: tensor, heads: tensor, total_queries: tensor,
-    DIM: constexpr, SCALE: constexpr, QUERIES: constexpr, KEYS: constexpr,
-) -> None:  # fmt: skip
-    tile, head, first_query, queries, first_key, keys = _locate(tiles, heads, cu_queries, cu_keys)
-    row, left = first_query + tile * QUERIES, queries - tile * QUERIES
-    if left <= 0:
-        return
-    q = _load(Q + head * DIM, row, q_stride, left, QUERIES, DIM, True)
-    d_out = _load(D_OUT + head * DIM, row, heads * DIM, left, QUERIES, DIM, True)
-    in_tile = tl.arange(0, QUERIES)
-    lse = tl.load(LSE + head * total_queries + row + in_tile, in_tile < left, 0.0)
-    delta = tl.load(DELTA + head * total_queries + row + in_tile, in_tile < left, 0.0)
-    K, V = K + head * DIM, V + head * DIM
-    d_q = tl.zeros((QUERIES, DIM), tl.float32)
-    whole = keys - keys % KEYS
-    for at in range(0, whole, KEYS):
-        scores, k, v = _score_keys(q, K, V, first_key + at, kv_stride, KEYS, KEYS, False)
-        d_q = _query_gradient_step(scores, k, v, d_out, lse, delta, d_q, SCALE)
-    for at in tl.range(whole, keys, TAIL, num_stages=1):
-        tail_scores, tail_k, tail_v = _score_keys(q, K, V, first_key + at, kv_stride, keys - at, TAIL, True)
-        d_q = _query_gradient_step(tail_scores, tail_k, tail_v, d_out, lse, delta, d_q, SCALE)
-    _store(D_Q + head * DIM, row, q_stride, left, d_q * SCALE)
-
-
-@triton.jit
-def _key_gradient_step(
-    k: tensor, v: tensor, d_k: tensor, d_v: tensor, keys_left: tensor,
-    Q: tensor, D_OUT: tensor, LSE: tensor, DELTA: tensor, D_Q_SUM: tensor,
-    row: tensor, left: tensor, q_stride: tensor, out_stride: tensor,
-    SCALE: constexpr, QUERIES: constexpr, MASKED: constexpr, ONE_PASS: constexpr,
-) -> tuple:  # fmt: skip
-    """Works on transposed scores, [keys, queries], which feed both products without a transpose."""
-    DIM: constexpr = k.shape[1]
-    q = _load(Q, row, q_stride, left, QUERIES, DIM, MASKED)
-    d_out = _load(D_OUT, row, out_stride, left, QUERIES, DIM, MASKED)
-    in_tile = tl.arange(0, QUERIES)
-    if MASKED:
-        lse = tl.load(LSE + row + in_tile, in_tile < left, 0.0)
-        delta = tl.load(DELTA + row + in_tile, in_tile < left, 0.0)
-    else:
-        lse, delta = tl.load(LSE + row + in_tile), tl.load(DELTA + row + in_tile)
-    weights = tl.exp2(tl.dot(k, tl.trans(q)) * (SCALE * LOG2_E) - lse[None, :])
-    d_v = tl.dot(weights.to(q.dtype), d_out, d_v)
-    d_scores = (weights * (tl.dot(v, tl.trans(d_out)) - delta[None, :])).to(q.dtype)
-    d_k = tl.dot(d_scores, q, d_k)
-    if ONE_PASS:
-        # The weights of absent keys can overflow. That spoils only their own rows of d_k, but all of d_q.
-        d_scores = tl.where(tl.arange(0, k.shape[0])[:, None] < keys_left, d_scores, 0.0).to(q.dtype)
-        d_q = tl.dot(tl.trans(d_scores), k) * SCALE
-        tl.atomic_add(_rows(D_Q_SUM, row, out_stride, QUERIES, DIM), d_q, in_tile[:, None] < left, "relaxed")
-    return d_k, d_v
-
-
-@triton.jit(do_not_specialize=VARYING)
-def attention_key_gradient_kernel(
-    Q: tensor, K: tensor, V: tensor, D_OUT: tensor, LSE: tensor, DELTA: tensor,
-    D_Q_SUM: tensor, D_K: tensor, D_V: tensor, cu_queries: tensor, cu_keys: tensor,
-    q_stride: tensor, kv_stride: tensor, tiles: tensor, heads: tensor, total_queries: tensor,
-    DIM: constexpr, SCALE: constexpr, QUERIES: constexpr, KEYS: constexpr, ONE_PASS: constexpr,
-) -> None:  # fmt: skip
-    """With ONE_PASS it also adds up the queries' gradients: fewer products, but atomics in no fixed order."""
-    tile, head, first_query, queries, first_key, keys = _locate(tiles, heads, cu_queries, cu_keys)
-    row, left = first_key + tile * KEYS, keys - tile * KEYS
-    if left <= 0:
-        return
-    k = _load(K + head * DIM, row, kv_stride, left, KEYS, DIM, True)
-    v = _load(V + head * DIM, row, kv_stride, left, KEYS, DIM, True)
-    Q, D_OUT, D_Q_SUM = Q + head * DIM, D_OUT + head * DIM, D_Q_SUM + head * DIM
-    LSE, DELTA = LSE + head * total_queries, DELTA + head * total_queries
-    d_k, d_v = tl.zeros((KEYS, DIM), tl.float32), tl.zeros((KEYS, DIM), tl.float32)
-    whole = queries - queries % QUERIES
-    for at in range(0, whole, QUERIES):
-        d_k, d_v = _key_gradient_step(
-            k, v, d_k, d_v, left, Q, D_OUT, LSE, DELTA, D_Q_SUM,
-            first_query + at, QUERIES, q_stride, heads * DIM, SCALE, QUERIES, False, ONE_PASS,
-        )  # fmt: skip
-    for at in tl.range(whole, queries, TAIL, num_stages=1):
-        d_k, d_v = _key_gradient_step(
-            k, v, d_k, d_v, left, Q, D_OUT, LSE, DELTA, D_Q_SUM,
-            first_query + at, queries - at, q_stride, heads * DIM, SCALE, TAIL, True, ONE_PASS,
-        )  # fmt: skip
-    _store(D_K + head * DIM, row, kv_stride, left, d_k * SCALE)
-    _store(D_V + head * DIM, row, kv_stride, left, d_v)
-
-
-def split_qkv(packed: Tensor, queries: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _split_qkv(packed: Tensor, queries: Tensor | None) -> tuple[Tensor, ...]:
     """`packed` ends in keys and values, and starts with the queries unless those come separately."""
-    return packed[:, 0] if queries is None else queries, packed[:, -2], packed[:, -1]
+    return packed.unbind(1) if queries is None else (queries, *packed.unbind(1))
 
 
-def _launch_over_tiles(kernel: Any, tensors: tuple[Tensor, ...], tiles_per_sequence: int, tile: dict[str, int]) -> None:
-    """`tensors` runs from the queries and keys to the cumulative lengths."""
-    q, k, *_, cu_keys = tensors
-    total_queries, heads, dim = q.shape
-    sizes = q.stride(0), k.stride(0), tiles_per_sequence, heads, total_queries
-    programs = (cu_keys.shape[0] - 1) * heads * tiles_per_sequence
-    launch(kernel, programs, *tensors, *sizes, DIM=dim, SCALE=int(dim) ** -0.5, **tile)
+def _descriptors(config: Config, block: str, *tensors: Tensor | None) -> list[Any]:
+    """One for each [rows, heads, dim] tensor, over tiles of `block` rows of a head; None for each without TMA."""
+    return [
+        descriptor(tensor.flatten(1), config[block], tensor.shape[2]) if config["TMA"] and tensor is not None else None
+        for tensor in tensors
+    ]
 
 
-@registered
+def _constants(head_dim: int, config: Config) -> dict[str, Any]:
+    own = {name: value for name, value in config.items() if name != "TMA"}
+    return {"DIM": head_dim, "SCALE": int(head_dim) ** -0.5} | own
+
+
+@RegisteredOp
 def attention(
-    packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor,
-    max_keys: int, max_queries: int, tiles: str,
+    packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
+    qkv_bias: Tensor | None, configs: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    q, k, v = split_qkv(packed.contiguous(), contiguous(queries))
-    out, lse = q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
-    tile = read_tiles(tiles)["forward"]
-    tensors = q, k, v, out, lse, cu_queries.contiguous(), cu_keys.contiguous()
-    _launch_over_tiles(attention_forward_kernel, tensors, divide_up(max_queries, tile["QUERIES"]), tile)
+    """The output and its log-sum-exp. `qkv_bias` is already part of `packed`, and is here to get its gradient."""
+    q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
+    total_queries, heads, head_dim = q.shape
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((heads, total_queries), dtype=torch.float32)
+    config = read_configs(configs)["forward"]
+    tiles = divide_up(max_queries, config["BLOCK_M"])
+    k_desc, v_desc = _descriptors(config, "BLOCK_N", k, v)
+    launch(
+        attention_forward_kernel, (cu_keys.shape[0] - 1) * heads * tiles,
+        q, k, v, k_desc, v_desc, out, lse, cu_queries.contiguous(), cu_keys.contiguous(),
+        q.stride(0), k.stride(0), tiles, heads, total_queries, **_constants(head_dim, config),
+    )  # fmt: skip
     return out, lse
 
 
-@registered
+@RegisteredOp
 def attention_backward(
-    d_out: Tensor, out: Tensor, lse: Tensor,
-    packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor,
-    max_keys: int, max_queries: int, tiles: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradients of `packed` and of `queries`; the second is empty if there are no separate queries."""
-    q, k, v = split_qkv(packed.contiguous(), contiguous(queries))
-    d_packed, d_queries = packed.new_empty(packed.shape), q.new_empty(0 if queries is None else q.shape)
-    d_q, d_k, d_v = split_qkv(d_packed, None if queries is None else d_queries)
-    d_out, delta = d_out.contiguous(), torch.empty_like(lse)
-    total_queries, heads, dim = q.shape
-    programs = divide_up(total_queries, 64) * heads
-    launch(attention_delta_kernel, programs, out, d_out, delta, heads, total_queries, DIM=dim, QUERIES=64)
+    d_out: Tensor, out: Tensor, lse: Tensor, packed: Tensor, queries: Tensor | None,
+    cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int, configs: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The gradients of `packed` and of `queries` (empty if there are none), and rows that add up to the bias's."""
+    q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
+    total_queries, heads, head_dim = q.shape
+    sequences = cu_keys.shape[0] - 1
+    d_out = d_out.contiguous()
+    cu_queries = cu_queries.contiguous()
+    cu_keys = cu_keys.contiguous()
+    d_packed = packed.new_empty(packed.shape)
+    d_queries = q.new_empty(0 if queries is None else q.shape)
+    d_q, d_k, d_v = _split_qkv(d_packed, None if queries is None else d_queries)
 
-    inputs, lengths = (q, k, v, d_out, lse, delta), (cu_queries.contiguous(), cu_keys.contiguous())
-    tile = read_tiles(tiles)["key_gradient"]
-    if torch.are_deterministic_algorithms_enabled():
-        tile = tile | {"ONE_PASS": 0}
-    d_q_sum = torch.zeros_like(out, dtype=torch.float32) if tile["ONE_PASS"] else delta  # else unused
-    tensors = (*inputs, d_q_sum, d_k, d_v, *lengths)
-    _launch_over_tiles(attention_key_gradient_kernel, tensors, divide_up(max_keys, tile["KEYS"]), tile)
-    if tile["ONE_PASS"]:
-        d_q.copy_(d_q_sum)
-    else:
-        tile = read_tiles(tiles)["query_gradient"]
-        query_tiles = divide_up(max_queries, tile["QUERIES"])
-        _launch_over_tiles(attention_query_gradient_kernel, (*inputs, d_q, *lengths), query_tiles, tile)
-    return d_packed, d_queries
+    key_config = read_configs(configs)["key_gradient"]
+    query_config = read_configs(configs).get("query_gradient")  # which one pass does without
+    block_m = query_config["BLOCK_M"] if query_config else FINISH_BLOCK_M
+    query_tiles = divide_up(max_queries, block_m)
+    query_programs = sequences * heads * query_tiles
+    alignment = backward_kernels.STATS_ALIGNMENT.value
+    stats_stride = (divide_up(total_queries, alignment) + sequences) * alignment
+    stats = lse.new_empty((heads, 2, stats_stride))
+    d_q_sum = None if query_config else lse.new_empty(q.shape)
+    partial_d_bias = lse.new_empty((sequences * query_tiles, 3 * heads * head_dim))
+    launch(
+        backward_kernels.attention_prepare_kernel, query_programs,
+        out, d_out, lse, stats, d_q_sum, partial_d_bias, cu_queries,
+        stats_stride, query_tiles, heads, total_queries, DIM=head_dim, BLOCK_M=block_m, num_warps=8,
+    )  # fmt: skip
+
+    key_tiles = divide_up(max_keys, key_config["BLOCK_N"])
+    q_desc, d_out_desc, d_q_desc = _descriptors(key_config, "BLOCK_M", q, d_out, d_q_sum)
+    launch(
+        backward_kernels.attention_key_gradient_kernel, sequences * heads * key_tiles,
+        q, k, v, d_out, q_desc, d_out_desc, stats, d_q_sum, d_q_desc, d_k, d_v, cu_queries, cu_keys,
+        q.stride(0), k.stride(0), stats_stride, key_tiles, heads, **_constants(head_dim, key_config),
+    )  # fmt: skip
+
+    if query_config:
+        k_desc, v_desc = _descriptors(query_config, "BLOCK_N", k, v)
+        launch(
+            backward_kernels.attention_query_gradient_kernel, query_programs,
+            q, k, v, d_out, k_desc, v_desc, stats, d_q, partial_d_bias, cu_queries, cu_keys,
+            q.stride(0), k.stride(0), stats_stride, query_tiles, heads, **_constants(head_dim, query_config),
+        )  # fmt: skip
+    elif d_q_sum is not None:
+        launch(
+            backward_kernels.attention_finish_kernel, query_programs,
+            d_q_sum, d_q, partial_d_bias, cu_queries, q.stride(0), query_tiles, heads,
+            **_constants(head_dim, {"BLOCK_M": block_m, "num_warps": 8}),
+        )  # fmt: skip
+    return d_packed, d_queries, partial_d_bias
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:4])
-    ctx.settings, ctx.has_queries = inputs[4:], inputs[1] is not None
+    packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, configs = inputs
+    ctx.save_for_backward(*output, packed, queries, cu_keys, cu_queries)
+    ctx.settings = max_keys, max_queries, configs
+    ctx.bias_main_grad = main_grad_of(qkv_bias)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or autograd fills a tensor of zeros for the log-sum-exp
 
 
-def _backward(ctx: Any, d_out: Tensor, _d_lse: Tensor) -> tuple:
-    d_packed, d_queries = attention_backward(d_out, *ctx.saved_tensors, *ctx.settings)
-    return d_packed, d_queries if ctx.has_queries else None, *[None] * 5
+def _backward(ctx: Any, d_out: Tensor, _d_lse: None) -> tuple:
+    d_packed, d_queries, partial_d_bias = attention_backward(d_out, *ctx.saved_tensors, *ctx.settings)
+    d_bias = bias_gradient(partial_d_bias, ctx.bias_main_grad) if ctx.needs_input_grad[6] else None
+    return d_packed, d_queries if ctx.needs_input_grad[1] else None, None, None, None, None, d_bias, None
 
 
 attention.register_autograd(_backward, setup_context=_save)

@@ -1,42 +1,42 @@
-"""What all kernels share on the host: registration and launching."""
+"""What all kernels share on the host."""
 
 import functools
 import json
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
 from torch._subclasses.fake_tensor import is_fake
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-
-def registered(launcher: Callable[..., Any]) -> CustomOpDef:
-    """Make `launcher` the op `torch.ops.tvlt_kernels.<its name>`.
-
-    It doubles as its own shape function: under tracing it allocates its outputs and `launch` does nothing.
-    """
-    op = torch.library.custom_op(f"tvlt_kernels::{launcher.__name__}", launcher, mutates_args=())
-    op.register_fake(launcher)
-    return op
+from ..backend.op import Config
 
 
 @functools.cache
-def read_tiles(tiles: str) -> dict[str, dict[str, int]]:
-    """Tile sizes cross the op boundary as JSON, since its schema has no type for a mapping."""
-    return json.loads(tiles)
+def read_configs(configs: str) -> dict[str, Config]:
+    return json.loads(configs)
 
 
 def is_traced(tensor: Tensor) -> bool:
-    return tensor.is_meta or is_fake(tensor)
+    return tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor))
 
 
 def launch(kernel: Any, programs: int, first: Tensor, /, *others: object, **constants: object) -> None:
     """Run a Triton kernel on `first`'s device and that device's current stream."""
     if is_traced(first) or programs == 0:
         return
+    # The kernels' instruction counts rest on fused multiply-adds, which are not every Triton's default.
     with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *others, **constants)
+        kernel[(programs,)](first, *others, enable_fp_fusion=True, **constants)
+
+
+def descriptor(matrix: Tensor, block_rows: int, block_columns: int) -> TensorDescriptor | None:
+    """For TMA. None where the copy engine cannot address the matrix, and a kernel then uses pointers."""
+    if is_traced(matrix) or matrix.numel() == 0:
+        return None
+    if matrix.data_ptr() % 16 or matrix.stride(0) * matrix.itemsize % 16:
+        return None
+    return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), [block_rows, block_columns])
 
 
 def divide_up(count: int, size: int) -> int:
@@ -51,6 +51,6 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def count_tiles(rows: int, width: int, tile: dict[str, int]) -> int:
+def count_tiles(rows: int, width: int, config: Config) -> int:
     """The programs that a kernel built on `locate_tile` needs."""
-    return divide_up(rows, tile["ROWS"]) * divide_up(width, tile["COLUMNS"])
+    return divide_up(rows, config["BLOCK_M"]) * divide_up(width, config["BLOCK_N"])

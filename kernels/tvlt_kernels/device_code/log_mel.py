@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ..mel import BANDS, count_mel_frames, kernel_tables
-from .launch import is_traced, registered
+from .launch import is_traced
+from .registration import RegisteredOp
 
 EXTENSION = "tvlt_kernels._cuda"
 
 
-@registered
+@RegisteredOp
 def log_mel(waveforms: Tensor, lengths: Tensor, reflects: bool) -> Tensor:
     clips, samples = waveforms.shape
     mel = waveforms.new_empty((clips, count_mel_frames(samples), BANDS), dtype=torch.float32)

@@ -8,19 +8,21 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..backend.op import Candidates, Variant, config_table
 from .addressing import load_tile, locate_tile, store_tile
-from .launch import count_tiles, read_tiles, registered
+from .launch import count_tiles, read_configs
 from .patches import VARYING, launch_on_patches, load_patches, locate_patches
+from .registration import RegisteredOp
 
 
 @triton.jit(do_not_specialize=VARYING)
 def masked_mse_kernel(
     SOURCE: tensor, INDEX: tensor, HEIGHTS: tensor, count: tensor, frames: tensor, height: tensor,
     PREDICTION: tensor, D_LOSS: tensor, OUT: tensor,
-    SHAPE: constexpr, VALUES: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+    SHAPE: constexpr, VALUES: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     """Writes this tile's share of the loss or, given D_LOSS, its gradient."""
-    _row_tile, rows, _first_value, values = locate_tile(VALUES, ROWS, COLUMNS)
+    _row_tile, rows, _first_value, values = locate_tile(VALUES, BLOCK_M, BLOCK_N)
     present = rows < count
     offsets, lines, _positions = locate_patches(INDEX, HEIGHTS, rows, present, frames, height, SHAPE)
     prediction = load_tile(PREDICTION, rows, present, values, VALUES).to(tl.float32)
@@ -32,27 +34,34 @@ def masked_mse_kernel(
         store_tile(OUT, rows, present, values, VALUES, error * (tl.load(D_LOSS) * (2.0 / VALUES)))
 
 
-@registered
+def candidates(_variant: Variant, _architecture: int) -> Candidates:
+    configs = config_table("BLOCK_M BLOCK_N num_warps num_stages", (16, 256, 4, 1), (8, 256, 4, 1), (32, 256, 8, 1))
+    return {"forward": configs, "backward": configs}
+
+
+@RegisteredOp
 def masked_mse(
-    prediction: Tensor, source: Tensor, index: Tensor, heights: Tensor | None, patch_size: list[int], tiles: str
+    prediction: Tensor, source: Tensor, index: Tensor, heights: Tensor | None, patch_size: list[int], configs: str
 ) -> Tensor:  # fmt: skip
-    tile = read_tiles(tiles)["forward"]
-    programs = count_tiles(prediction.shape[0], prediction.shape[1], tile)
+    config = read_configs(configs)["forward"]
+    programs = count_tiles(prediction.shape[0], prediction.shape[1], config)
     shares = prediction.new_empty(programs, dtype=torch.float32)
-    launch_on_patches(masked_mse_kernel, programs, source, index, heights, patch_size, prediction, None, shares, **tile)
+    launch_on_patches(
+        masked_mse_kernel, programs, source, index, heights, patch_size, prediction, None, shares, **config
+    )
     return shares.sum()
 
 
-@registered
+@RegisteredOp
 def masked_mse_backward(
     d_loss: Tensor, prediction: Tensor, source: Tensor, index: Tensor, heights: Tensor | None,
-    patch_size: list[int], tiles: str,
+    patch_size: list[int], configs: str,
 ) -> Tensor:  # fmt: skip
-    tile = read_tiles(tiles)["backward"]
-    programs = count_tiles(prediction.shape[0], prediction.shape[1], tile)
+    config = read_configs(configs)["backward"]
+    programs = count_tiles(prediction.shape[0], prediction.shape[1], config)
     gradient = prediction.new_empty(prediction.shape)
     launch_on_patches(
-        masked_mse_kernel, programs, source, index, heights, patch_size, prediction, d_loss, gradient, **tile
+        masked_mse_kernel, programs, source, index, heights, patch_size, prediction, d_loss, gradient, **config
     )
     return gradient
 

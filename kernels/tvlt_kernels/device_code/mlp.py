@@ -1,142 +1,126 @@
-"""The MLP's two GEMMs that touch the GELU, with it in their epilogues; cuBLAS runs the other four.
+"""Launches the MLP, forward and backward. `pre` and `post` are the activation's input and output."""
 
-Only the GELU's input is kept for the backward, whose epilogue rebuilds the output beside the derivative.
-"""
-
+import functools
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
+import torch.nn.functional as F
 from torch import Tensor
-from triton.language import constexpr, tensor
 
-from .addressing import load_row, load_tile, locate_tile, store_column_sums, store_tile
-from .launch import count_tiles, divide_up, launch, read_tiles, registered
-
-
-@triton.jit
-def _gelu(x: tensor) -> tuple:
-    """The erf GELU and its derivative from one exponential (Abramowitz and Stegun 7.1.26, within 1.5e-7)."""
-    size = tl.abs(x)
-    bell = tl.exp2(-0.7213475204 * x * x)
-    divisor = 1.0 + 0.2316418883 * size
-    t = tl.rsqrt(divisor * divisor)  # two instructions; a division takes seven
-    tail = bell * t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
-    return tl.maximum(x, 0.0) - size * tail, tl.where(x < 0, tail, 1.0 - tail) + 0.3989422804 * x * bell
+from ..backend.op import Config
+from ..main_grad import bias_gradient, main_grad_of, weight_gradient
+from . import mlp_kernels as kernels
+from .launch import count_tiles, descriptor, divide_up, launch, read_configs
+from .registration import RegisteredOp
 
 
-@triton.jit
-def _halves(tile: tensor) -> tuple:
-    """The left and right columns. Finishing a tile in two parts keeps the epilogue from spilling."""
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+@functools.cache
+def _processors(device: torch.device) -> int:
+    """The interpreter gets a few, so that a persistent program has several tiles there too."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
-@triton.jit
-def _finish_forward(
-    product: tensor, BIAS: tensor, GELU_IN: tensor, GELU_OUT: tensor,
-    rows: tensor, present: tensor, first_column: tensor, HIDDEN: constexpr,
+def _launch_gemm(
+    kernel: Any, config: Config, activation: str, left: Tensor, weight: Tensor, weight_block: tuple[int, int],
+    others: tuple[Tensor | None, ...], tiled: tuple[Tensor | None, ...], hidden: int,
 ) -> None:  # fmt: skip
-    columns = first_column + tl.arange(0, product.shape[1])
-    # Rounded first, so that the backward rebuilds exactly this output.
-    gelu_in = (product + load_row(BIAS, 0, columns, HIDDEN)).to(GELU_OUT.dtype.element_ty)
-    if GELU_IN is not None:
-        store_tile(GELU_IN, rows, present, columns, HIDDEN, gelu_in)
-    gelu_out, _slope = _gelu(gelu_in.to(tl.float32))
-    store_tile(GELU_OUT, rows, present, columns, HIDDEN, gelu_out)
+    """`others` are the kernel's tensors after the two operands, and `tiled` those of them that are [tokens, hidden]."""
+    tokens, width = left.shape
+    part = config["BLOCK_M"], config["BLOCK_N"] // config["PARTS"]
+    blocks = [(left, (config["BLOCK_M"], config["BLOCK_K"])), (weight, weight_block)]
+    blocks += [(matrix, part) for matrix in tiled]  # type: ignore[misc]
+    descriptors = [
+        descriptor(matrix, *block) if config["TMA"] and matrix is not None else None for matrix, block in blocks
+    ]
+    programs = count_tiles(tokens, hidden, config)
+    if config["PER_SM"]:
+        programs = torch.sym_min(programs, config["PER_SM"] * _processors(left.device))
+    constants = {name: value for name, value in config.items() if name not in ("TMA", "PER_SM")}
+    launch(
+        kernel, programs, left, weight, *others, *descriptors, tokens,
+        WIDTH=width, HIDDEN=hidden, ACTIVATION=activation, PERSISTENT=config["PER_SM"] > 0, **constants,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def mlp_forward_kernel(
-    X: tensor, WEIGHT: tensor, BIAS: tensor, GELU_IN: tensor, GELU_OUT: tensor, tokens: tensor,
-    WIDTH: constexpr, HIDDEN: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
-) -> None:  # fmt: skip
-    _row_tile, rows, first_column, columns = locate_tile(HIDDEN, ROWS, COLUMNS)
-    present = rows < tokens
-    product = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for at in range(0, WIDTH, DEPTH):
-        inner = at + tl.arange(0, DEPTH)
-        weight = load_tile(WEIGHT, columns, columns < HIDDEN, inner, WIDTH)
-        product = tl.dot(load_tile(X, rows, present, inner, WIDTH), tl.trans(weight), product)
-    left, right = _halves(product)
-    _finish_forward(left, BIAS, GELU_IN, GELU_OUT, rows, present, first_column, HIDDEN)
-    _finish_forward(right, BIAS, GELU_IN, GELU_OUT, rows, present, first_column + COLUMNS // 2, HIDDEN)
+def _launch_epilogue(kernel: Any, config: Config, activation: str, *tensors: Tensor) -> None:
+    tokens, hidden = tensors[0].shape
+    launch(
+        kernel, count_tiles(tokens, hidden, config), *tensors, tokens, WIDTH=hidden, ACTIVATION=activation,
+        BLOCK_M=config["BLOCK_M"], BLOCK_N=config["BLOCK_N"], num_warps=config["num_warps"],
+    )  # fmt: skip
 
 
-@triton.jit
-def _finish_backward(
-    d_gelu_out: tensor, GELU_IN: tensor, D_GELU_IN: tensor, GELU_OUT: tensor, PARTIAL_D_BIAS: tensor,
-    row_tile: tensor, rows: tensor, present: tensor, first_column: tensor, HIDDEN: constexpr,
-) -> None:  # fmt: skip
-    columns = first_column + tl.arange(0, d_gelu_out.shape[1])
-    gelu_out, slope = _gelu(load_tile(GELU_IN, rows, present, columns, HIDDEN).to(tl.float32))
-    store_tile(GELU_OUT, rows, present, columns, HIDDEN, gelu_out)
-    store_tile(D_GELU_IN, rows, present, columns, HIDDEN, d_gelu_out * slope)
-    store_column_sums(PARTIAL_D_BIAS, row_tile, columns, HIDDEN, d_gelu_out * slope)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mlp_backward_kernel(
-    D_OUT: tensor, WEIGHT: tensor, GELU_IN: tensor, D_GELU_IN: tensor, GELU_OUT: tensor,
-    PARTIAL_D_BIAS: tensor, tokens: tensor,
-    WIDTH: constexpr, HIDDEN: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
-) -> None:  # fmt: skip
-    row_tile, rows, first_column, columns = locate_tile(HIDDEN, ROWS, COLUMNS)
-    present = rows < tokens
-    d_gelu_out = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for at in range(0, WIDTH, DEPTH):
-        inner = at + tl.arange(0, DEPTH)
-        weight = load_tile(WEIGHT, inner, inner < WIDTH, columns, HIDDEN)
-        d_gelu_out = tl.dot(load_tile(D_OUT, rows, present, inner, WIDTH), weight, d_gelu_out)
-    left, right = _halves(d_gelu_out)
-    _finish_backward(left, GELU_IN, D_GELU_IN, GELU_OUT, PARTIAL_D_BIAS, row_tile, rows, present, first_column, HIDDEN)
-    middle = first_column + COLUMNS // 2
-    _finish_backward(right, GELU_IN, D_GELU_IN, GELU_OUT, PARTIAL_D_BIAS, row_tile, rows, present, middle, HIDDEN)
-
-
-@registered
+@RegisteredOp
 def mlp(
-    x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, for_training: bool, tiles: str
+    x: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    activation: str,
+    for_training: bool,
+    configs: str,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the GELU's input if `for_training`."""
-    tokens, (hidden, width) = x.shape[0], up_weight.shape
-    gelu_in, gelu_out = x.new_empty((tokens if for_training else 0, hidden)), x.new_empty((tokens, hidden))
-    tile = read_tiles(tiles)["forward"]
-    launch(
-        mlp_forward_kernel, count_tiles(tokens, hidden, tile),
-        x.contiguous(), up_weight.contiguous(), up_bias.contiguous(), gelu_in if for_training else None, gelu_out,
-        tokens, WIDTH=width, HIDDEN=hidden, **tile,
-    )  # fmt: skip
-    return gelu_out @ down_weight.T, gelu_in
+    """The output, and `pre` if `for_training`."""
+    hidden = up_weight.shape[0]
+    post = x.new_empty((x.shape[0], hidden))
+    config = read_configs(configs)["forward"]
+    if config["BLOCK_K"]:
+        pre = torch.empty_like(post) if for_training else None
+        _launch_gemm(
+            kernels.mlp_forward_kernel, config, activation, x.contiguous(), up_weight.contiguous(),
+            (config["BLOCK_N"], config["BLOCK_K"]), (up_bias.contiguous(), pre, post), (pre, post), hidden,
+        )  # fmt: skip
+    else:
+        pre = F.linear(x, up_weight, up_bias.to(x.dtype))
+        _launch_epilogue(kernels.activation_forward_kernel, config, activation, pre, post)
+    return post @ down_weight.T, pre if pre is not None and for_training else x.new_empty(0)
 
 
-@registered
+@RegisteredOp
 def mlp_backward(
-    d_out: Tensor, x: Tensor, up_weight: Tensor, down_weight: Tensor, gelu_in: Tensor, tiles: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (tokens, hidden), width = gelu_in.shape, down_weight.shape[0]
-    d_out, d_gelu_in, gelu_out = d_out.contiguous(), torch.empty_like(gelu_in), torch.empty_like(gelu_in)
-    tile = read_tiles(tiles)["backward"]
-    partial_d_bias = x.new_empty((divide_up(tokens, tile["ROWS"]), hidden), dtype=torch.float32)
-    launch(
-        mlp_backward_kernel, count_tiles(tokens, hidden, tile),
-        d_out, down_weight.contiguous(), gelu_in, d_gelu_in, gelu_out, partial_d_bias,
-        tokens, WIDTH=width, HIDDEN=hidden, **tile,
-    )  # fmt: skip
-    return d_gelu_in @ up_weight, d_gelu_in.T @ x, partial_d_bias.sum(0), d_out.T @ gelu_out
+    d_out: Tensor, down_weight: Tensor, pre: Tensor, activation: str, configs: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient of `pre`, `post` itself, and rows that add up to the bias's gradient."""
+    tokens, hidden = pre.shape
+    post = torch.empty_like(pre)
+    config = read_configs(configs)["backward"]
+    partial_d_bias = pre.new_empty((divide_up(tokens, config["BLOCK_M"]), hidden), dtype=torch.float32)
+    if config["BLOCK_K"]:
+        d_pre = torch.empty_like(pre)
+        _launch_gemm(
+            kernels.mlp_backward_kernel, config, activation, d_out.contiguous(), down_weight.contiguous(),
+            (config["BLOCK_K"], config["BLOCK_N"]), (pre, d_pre, post, partial_d_bias), (pre, d_pre, post), hidden,
+        )  # fmt: skip
+    else:
+        d_pre = d_out @ down_weight
+        _launch_epilogue(
+            kernels.activation_backward_kernel, config, activation, d_pre, pre, d_pre, post, partial_d_bias
+        )
+    return d_pre, post, partial_d_bias
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    x, up_weight, _up_bias, down_weight, for_training, ctx.tiles = inputs
+    x, up_weight, up_bias, down_weight, activation, for_training, configs = inputs
     if not for_training:
         raise RuntimeError("mlp: gradients need for_training=True")
     ctx.save_for_backward(x, up_weight, down_weight, output[1])
+    ctx.settings = activation, configs
+    ctx.main_grads = [main_grad_of(tensor) for tensor in (up_weight, up_bias, down_weight)]
     ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # zeros for the GELU's input would be the largest tensor in the layer
+    ctx.set_materialize_grads(False)  # zeros for `pre` would be the largest tensor in the layer
 
 
-def _backward(ctx: Any, d_out: Tensor, _d_gelu_in: None) -> tuple:
-    return *mlp_backward(d_out, *ctx.saved_tensors, ctx.tiles), None, None
+def _backward(ctx: Any, d_out: Tensor, _d_pre: None) -> tuple:
+    x, up_weight, down_weight, pre = ctx.saved_tensors
+    up_main_grad, bias_main_grad, down_main_grad = ctx.main_grads
+    needs_x, needs_up, needs_bias, needs_down = ctx.needs_input_grad[:4]
+    d_pre, post, partial_d_bias = mlp_backward(d_out, down_weight, pre, *ctx.settings)
+    d_down = weight_gradient(d_out, post, down_main_grad) if needs_down else None
+    del post  # before the other gradients take their memory
+    d_up = weight_gradient(d_pre, x, up_main_grad) if needs_up else None
+    d_bias = bias_gradient(partial_d_bias, bias_main_grad) if needs_bias else None
+    d_x = d_pre @ up_weight if needs_x else None
+    return d_x, d_up, d_bias, d_down, None, None, None
 
 
 mlp.register_autograd(_backward, setup_context=_save)

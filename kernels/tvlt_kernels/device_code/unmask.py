@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..backend.op import Candidates, Config, Variant, config_table
 from .addressing import load_row, load_tile, locate_tile, store_column_sums, store_tile
-from .launch import divide_up, launch, read_tiles, registered
+from .launch import divide_up, launch, read_configs
+from .registration import RegisteredOp
 
 VARYING = ("clips", "slots")
 
@@ -26,12 +28,12 @@ def _load_plan(SOURCES: tensor, TARGETS: tensor, clip: tensor, clips: tensor, sl
 @triton.jit(do_not_specialize=VARYING)
 def unmask_forward_kernel(
     KEPT: tensor, MASK_TOKENS: tensor, POSITIONS: tensor, SOURCES: tensor, TARGETS: tensor, OUT: tensor,
-    clips: tensor, slots: tensor, WIDTH: constexpr, CLIPS: constexpr, COLUMNS: constexpr,
+    clips: tensor, slots: tensor, WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    slot, _rows, _first_column, columns = locate_tile(WIDTH, 1, COLUMNS)
+    slot, _rows, _first_column, columns = locate_tile(WIDTH, 1, BLOCK_N)
     mask_token, position = (load_row(MASK_TOKENS, slot, columns, WIDTH), load_row(POSITIONS, slot, columns, WIDTH))
-    for at in range(0, clips, CLIPS):
-        sources, targets = _load_plan(SOURCES, TARGETS, at + tl.arange(0, CLIPS), clips, slot, slots)
+    for at in range(0, clips, BLOCK_M):
+        sources, targets = _load_plan(SOURCES, TARGETS, at + tl.arange(0, BLOCK_M), clips, slot, slots)
         kept = load_tile(KEPT, sources, sources >= 0, columns, WIDTH).to(tl.float32)
         tokens = tl.where(sources[:, None] >= 0, kept, mask_token)
         store_tile(OUT, targets, targets >= 0, columns, WIDTH, tokens + position)
@@ -40,12 +42,12 @@ def unmask_forward_kernel(
 @triton.jit(do_not_specialize=VARYING)
 def unmask_backward_kernel(
     D_OUT: tensor, SOURCES: tensor, TARGETS: tensor, D_KEPT: tensor, D_MASK_TOKENS: tensor, D_POSITIONS: tensor,
-    clips: tensor, slots: tensor, WIDTH: constexpr, CLIPS: constexpr, COLUMNS: constexpr,
+    clips: tensor, slots: tensor, WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    slot, _rows, _first_column, columns = locate_tile(WIDTH, 1, COLUMNS)
-    d_mask_token, d_position = tl.zeros((CLIPS, COLUMNS), tl.float32), tl.zeros((CLIPS, COLUMNS), tl.float32)
-    for at in range(0, clips, CLIPS):
-        sources, targets = _load_plan(SOURCES, TARGETS, at + tl.arange(0, CLIPS), clips, slot, slots)
+    slot, _rows, _first_column, columns = locate_tile(WIDTH, 1, BLOCK_N)
+    d_mask_token, d_position = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for at in range(0, clips, BLOCK_M):
+        sources, targets = _load_plan(SOURCES, TARGETS, at + tl.arange(0, BLOCK_M), clips, slot, slots)
         d_out = load_tile(D_OUT, targets, targets >= 0, columns, WIDTH).to(tl.float32)
         store_tile(D_KEPT, sources, sources >= 0, columns, WIDTH, d_out)
         d_mask_token += tl.where(sources[:, None] >= 0, 0.0, d_out)
@@ -54,38 +56,43 @@ def unmask_backward_kernel(
     store_column_sums(D_POSITIONS, slot, columns, WIDTH, d_position)
 
 
-def _launch_over_slots(kernel: Any, tensors: tuple[Tensor, ...], plan: Tensor, tile: dict[str, int]) -> None:
+def candidates(_variant: Variant, _architecture: int) -> Candidates:
+    configs = config_table("BLOCK_M BLOCK_N num_warps num_stages", (4, 512, 4, 1), (8, 256, 4, 1), (8, 512, 4, 1))
+    return {"forward": configs, "backward": configs}
+
+
+def _launch_over_slots(kernel: Any, tensors: tuple[Tensor, ...], plan: Tensor, config: Config) -> None:
     (clips, slots), width = plan.shape, tensors[0].shape[1]
-    programs = slots * divide_up(width, tile["COLUMNS"])
-    launch(kernel, programs, *(each.contiguous() for each in tensors), clips, slots, WIDTH=width, **tile)
+    programs = slots * divide_up(width, config["BLOCK_N"])
+    launch(kernel, programs, *(each.contiguous() for each in tensors), clips, slots, WIDTH=width, **config)
 
 
-@registered
+@RegisteredOp
 def unmask(
-    kept: Tensor, mask_tokens: Tensor, positions: Tensor, sources: Tensor, targets: Tensor, tokens: int, tiles: str
+    kept: Tensor, mask_tokens: Tensor, positions: Tensor, sources: Tensor, targets: Tensor, tokens: int, configs: str
 ) -> Tensor:  # fmt: skip
     out = positions.new_empty((tokens, positions.shape[1]))
     tensors = kept, mask_tokens, positions, sources, targets, out
-    _launch_over_slots(unmask_forward_kernel, tensors, sources, read_tiles(tiles)["forward"])
+    _launch_over_slots(unmask_forward_kernel, tensors, sources, read_configs(configs)["forward"])
     return out
 
 
-@registered
+@RegisteredOp
 def unmask_backward(
-    d_out: Tensor, sources: Tensor, targets: Tensor, kept_count: int, kept_dtype: torch.dtype, tiles: str
+    d_out: Tensor, sources: Tensor, targets: Tensor, kept_count: int, kept_dtype: torch.dtype, configs: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     slots, width = sources.shape[1], d_out.shape[1]
     d_kept = d_out.new_empty((kept_count, width), dtype=kept_dtype)
     d_mask_tokens, d_positions = (d_out.new_empty((slots, width), dtype=torch.float32) for _ in range(2))
     tensors = d_out, sources, targets, d_kept, d_mask_tokens, d_positions
-    _launch_over_slots(unmask_backward_kernel, tensors, sources, read_tiles(tiles)["backward"])
+    _launch_over_slots(unmask_backward_kernel, tensors, sources, read_configs(configs)["backward"])
     return d_kept, d_mask_tokens, d_positions
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    kept, _mask_tokens, _positions, sources, targets, _tokens, tiles = inputs
+    kept, _mask_tokens, _positions, sources, targets, _tokens, configs = inputs
     ctx.save_for_backward(sources, targets)
-    ctx.settings = kept.shape[0], kept.dtype, tiles
+    ctx.settings = kept.shape[0], kept.dtype, configs
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple:

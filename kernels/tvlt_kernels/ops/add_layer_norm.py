@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..backend import requirements
 from ..backend.choice import run
-from ..backend.op import Draw, Op, Variant, define
+from ..backend.op import Backend, Draw, Op, Variant, define
 from ..device_code import add_layer_norm as kernels
 from ..tensors import check_tensor, compute_dtype, widened
+from ..working_weights import working_copy
 
 
 def add_layer_norm(
@@ -17,8 +19,18 @@ def add_layer_norm(
 
     The stream keeps the residual's dtype. The norm has autocast's, else the branch's, else the residual's.
     """
+    arguments = residual, branch, branch_bias, weight, bias
+    dtype = checked_dtype(*arguments)
+    return run(OP, residual.shape[1:], residual.device, dtype, *arguments, eps, dtype)
+
+
+def checked_dtype(
+    residual: Tensor, branch: Tensor | None, branch_bias: Tensor | None, weight: Tensor, bias: Tensor
+) -> torch.dtype:
+    """The norm's dtype, once the arguments are checked."""
     check_tensor("residual", residual, ("tokens", "width"))
-    width, device = residual.shape[1], residual.device
+    width = residual.shape[1]
+    device = residual.device
     check_tensor("weight", weight, (width,), device=device)
     check_tensor("bias", bias, (width,), device=device)
     if branch is not None:
@@ -27,8 +39,7 @@ def add_layer_norm(
         if branch is None:
             raise ValueError("branch_bias needs a branch")
         check_tensor("branch_bias", branch_bias, (width,), device=device)
-    dtype = compute_dtype(residual if branch is None else branch)
-    return run(OP, (width,), device, dtype, residual, branch, branch_bias, weight, bias, eps, dtype)
+    return compute_dtype(residual if branch is None else branch)
 
 
 def reference(
@@ -48,8 +59,12 @@ def reference(
     return stream, F.layer_norm(wide, weight.shape, weight.to(wide.dtype), bias.to(wide.dtype), eps).to(dtype)
 
 
-def _kernel(residual: Tensor, branch: Tensor | None, *others: object) -> tuple[Tensor, Tensor]:
-    stream, normed = kernels.add_layer_norm(residual, branch, *others)
+def on_kernel(
+    residual: Tensor, branch: Tensor | None, branch_bias: Tensor | None, *others: object
+) -> tuple[Tensor, Tensor]:
+    if branch_bias is not None:
+        branch_bias = working_copy(branch_bias, branch_bias.dtype)
+    stream, normed, _rstd = kernels.add_layer_norm(residual, branch, branch_bias, *others)
     return residual if branch is None else stream, normed
 
 
@@ -58,4 +73,5 @@ def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     return (draw.leaf(tokens, *variant, dtype=torch.float32), draw.leaf(tokens, *variant), *vectors, 1e-6, draw.dtype)
 
 
-OP = define(Op("add_layer_norm", reference, _kernel, _example, base_variants=((768,), (512,))))
+BACKENDS = (Backend("triton", "kernel", on_kernel, requirements.TRITON, kernels.candidates),)
+OP = define(Op("add_layer_norm", reference, BACKENDS, _example, base_variants=((768,), (512,))))

@@ -1,21 +1,21 @@
 """Attention within each sequence of a packed batch."""
 
-import itertools
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-from ..backend.choice import run
-from ..backend.op import Draw, Op, Variant, define
+from ..backend import requirements
+from ..backend.choice import choose, run
+from ..backend.op import Backend, Op, Problem, define
 from ..device_code import attention as kernels
-from ..tensors import INTEGERS, Lengths, check_tensor, check_values, compute_dtype, host_lengths, to_device
-from .attention_reference import parts, reference
+from ..tensors import INTEGERS, check_tensor, compute_dtype
+from . import attention_variants as variants
+from .attention_libraries import LIBRARIES, needs_any_order
+from .attention_reference import reference
+from .linear import linear
+from .packing import checked_packing
 
 KERNEL_HEAD_SIZES = (16, 32, 64, 128)
-MAX_TOKENS = 2**31 - 1
 
 
 def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
@@ -24,8 +24,35 @@ def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
     Sequence i is rows cu_seqlens[i] to cu_seqlens[i + 1]; none is longer than `max_len`.
     """
     check_tensor("qkv", qkv, ("tokens", 3, "heads", "dim"))
-    cu_seqlens = _checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, qkv)
-    return _attend(qkv.to(compute_dtype(qkv)), None, cu_seqlens, cu_seqlens, max_len, max_len)
+    cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, qkv)
+    qkv = qkv.to(compute_dtype(qkv))
+    variant = variants.variant_of(qkv.shape[0], qkv.shape[3], cu_seqlens.shape[0] - 1, max_len, None)
+    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None)
+
+
+def qkv_attention(
+    x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, cu_seqlens: Tensor, max_len: int
+) -> Tensor:
+    """`attention` on the output of a linear layer, whose `weight` is [3 * heads * dim, width].
+
+    Our kernels get that layer's bias gradient on the way, which spares a pass over the QKV's gradient.
+    """
+    check_tensor("x", x, ("tokens", "width"))
+    check_tensor("weight", weight, ("3 * heads * dim", x.shape[1]), device=x.device)
+    if heads < 1 or weight.shape[0] % (3 * heads):
+        raise ValueError(f"weight's {weight.shape[0]} rows are not queries, keys and values for {heads} heads")
+    cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, x)
+    head_dim = weight.shape[0] // (3 * heads)
+    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None)
+    backend, _configs = choose(OP, variant, x.device, compute_dtype(x))
+    if bias is not None and OP.backend(backend).route == "kernel":
+        qkv = linear(x, weight, bias.detach())
+        qkv_bias = bias
+    else:
+        qkv = linear(x, weight, bias)
+        qkv_bias = None
+    qkv = qkv.unflatten(1, (3, heads, head_dim))
+    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias)
 
 
 def subset_attention(
@@ -34,71 +61,37 @@ def subset_attention(
     """Attention for some queries only: [queries, heads, dim], packed like `kv` [tokens, 2, heads, dim]."""
     check_tensor("kv", kv, ("tokens", 2, "heads", "dim"))
     check_tensor("queries", queries, ("queries", *kv.shape[2:]), (kv.dtype,), kv.device)
-    cu_seqlens = _checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, kv)
+    cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, kv)
     check_tensor("cu_queries", cu_queries, cu_seqlens.shape, INTEGERS)
-    cu_queries = _checked_packing("cu_queries", cu_queries, "max_queries", max_queries, queries)
+    cu_queries = checked_packing("cu_queries", cu_queries, "max_queries", max_queries, queries)
     dtype = compute_dtype(kv)
-    return _attend(kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries)
+    variant = variants.variant_of(kv.shape[0], kv.shape[3], cu_seqlens.shape[0] - 1, max_len, max_queries)
+    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None
+    return run(OP, variant, kv.device, dtype, *arguments)
 
 
-def cumulative_lengths(lengths: Lengths, device: torch.device | str) -> Tensor:
-    """The `cu_seqlens` of sequences with these lengths, on `device`."""
-    ends = host_lengths("lengths", lengths, len(lengths), 0, MAX_TOKENS).cumsum(0)
-    check_values(ends <= MAX_TOKENS, f"a batch holds at most {MAX_TOKENS} tokens")
-    return to_device(F.pad(ends, (1, 0)).int(), torch.device(device))
+def _kernel(*arguments: Any) -> Tensor:
+    return kernels.attention(*arguments)[0]
 
 
-def _checked_packing(name: str, bounds: Tensor, limit_name: str, limit: int, tokens: Tensor) -> Tensor:
-    check_tensor(name, bounds, ("sequences + 1",), INTEGERS, tokens.device)
-    if not isinstance(limit, int | torch.SymInt):
-        raise TypeError(f"{limit_name} must be an int, not {type(limit).__name__}")
-    if bounds.shape[0] == 0 or limit < 0:
-        raise ValueError(f"{name} must not be empty, and {limit_name} must not be negative")
-    # Every layer of a model passes the same tensor, and on a GPU each check is several launches.
-    may_skip, sizes = bounds.is_cuda and not torch.compiler.is_compiling(), (tokens.shape[0], limit)
-    if not (may_skip and getattr(bounds, "_checked_for", None) == sizes):
-        lengths = bounds.diff()
-        rises = (bounds[0] == 0) & (bounds[-1] == tokens.shape[0]) & (lengths >= 0).all()
-        check_values(rises, f"{name} must rise from 0 to the number of tokens")
-        check_values(lengths <= limit, f"{limit_name} is less than the longest sequence in {name}")
-        if may_skip:
-            bounds._checked_for = sizes  # type: ignore[attr-defined]
-    return bounds.int()
+def _needs_head_size(problem: Problem) -> str | None:
+    return None if problem.variant[0] in KERNEL_HEAD_SIZES else f"it takes head sizes {KERNEL_HEAD_SIZES}"
 
 
-def _attend(packed: Tensor, *others: Any) -> Tensor:
-    return run(OP, packed.shape[-1:], packed.device, packed.dtype, packed, *others)
-
-
-def _refuses(variant: Variant) -> str | None:
-    return None if variant[0] in KERNEL_HEAD_SIZES else f"the kernel takes head sizes {KERNEL_HEAD_SIZES}"
-
-
-def _library(
-    packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int
-) -> Any:
-    q, k, v = parts(packed, queries)
-    if q.shape[0] == 0 or k.shape[0] == 0:
-        return reference(packed, queries, cu_keys, cu_queries)
-    return varlen_attn(q, k, v, cu_queries, cu_keys, max_queries, max_keys)
-
-
-def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
-    ends = itertools.accumulate(itertools.cycle((33, 520, 1, 2081, 1568)), initial=0)
-    bounds = torch.tensor([*itertools.takewhile(lambda end: end < tokens, ends), tokens], dtype=torch.int32)
-    longest, bounds = int(bounds.diff().max()), bounds.to(draw.device)
-    return draw.leaf(tokens, 3, 12, *variant), None, bounds, bounds, longest, longest
-
-
+_REQUIREMENTS = (*requirements.TRITON_DOT, _needs_head_size)
 OP = define(
     Op(
         "attention",
         reference,
-        lambda *arguments: kernels.attention(*arguments)[0],
-        _example,
-        base_variants=((64,), (32,)),
-        library=_library,
-        needs_half=True,
-        refuses=_refuses,
+        (
+            Backend("triton", "kernel", _kernel, (*_REQUIREMENTS, needs_any_order), kernels.one_pass_candidates),
+            Backend("triton-two-pass", "kernel", _kernel, _REQUIREMENTS, kernels.two_pass_candidates),
+            *LIBRARIES,
+        ),
+        variants.example,
+        variants.BASE_VARIANTS,
+        timed_tokens=variants.timed_tokens,
+        hard_examples=variants.hard_examples,
+        races_reference=False,  # it waits for the lengths, which would stall a step and rule out CUDA graphs
     )
 )

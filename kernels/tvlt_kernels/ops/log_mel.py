@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..backend import requirements
 from ..backend.choice import run
-from ..backend.op import Draw, Op, Variant, define
+from ..backend.op import Backend, Draw, Op, Problem, Variant, define
 from ..device_code import log_mel as kernels
 from ..device_code.launch import divide_up
 from ..mel import FFT_SIZE, HOP, STYLES, Style
@@ -56,8 +57,12 @@ def _variant(style: Style) -> Variant:
     return (style.fft_size,) if style.reflects else ()
 
 
-def _refuses(variant: Variant) -> str | None:
-    return None if variant in ((), (FFT_SIZE,)) else f"the kernel takes FFTs of {FFT_SIZE} only"
+def _needs_fft_size(problem: Problem) -> str | None:
+    return None if problem.variant in ((), (FFT_SIZE,)) else f"it takes FFTs of {FFT_SIZE} only"
+
+
+def _on_cuda(waveforms: Tensor, lengths: Tensor, style: str) -> Tensor:
+    return kernels.log_mel(waveforms, lengths, STYLES[style].reflects)
 
 
 def _example(draw: Draw, variant: Variant, frames: int) -> tuple:
@@ -73,16 +78,21 @@ def _example(draw: Draw, variant: Variant, frames: int) -> tuple:
     )
 
 
+CUDA_REQUIREMENTS = (
+    requirements.needs_gpu,
+    requirements.needs_32_bits_or_fewer,
+    _needs_fft_size,
+    requirements.needs_module(kernels.EXTENSION, "the CUDA extension is not built; docs/ops.md says what that needs"),
+)
 OP = define(
     Op(
         "log_mel",
         reference,
-        lambda waveforms, lengths, style, _tiles: kernels.log_mel(waveforms, lengths, STYLES[style].reflects),
+        (Backend("cuda", "kernel", _on_cuda, CUDA_REQUIREMENTS),),
         _example,
         base_variants=((),),
+        timed_tokens=lambda _variant: 32 * 1024,
         dtype=torch.float32,
-        refuses=_refuses,
-        extension=kernels.EXTENSION,
         negligible_error=1e-4,  # 0.004 dB. Two float32 FFTs differ most in the faintest band.
     )
 )

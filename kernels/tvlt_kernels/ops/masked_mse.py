@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backend import requirements
 from ..backend.choice import run
-from ..backend.op import Draw, Op, Variant, define
+from ..backend.op import Backend, Draw, Op, Variant, define
 from ..device_code import masked_mse as kernels
 from ..tensors import check_tensor, widened
 from . import patches
@@ -48,8 +49,9 @@ OP = define(
     Op(
         "masked_mse",
         reference,
-        kernels.masked_mse,
+        (Backend("triton", "kernel", kernels.masked_mse, requirements.TRITON, kernels.candidates),),
         _example,
         base_variants=(patches.VIDEO_PATCHES, patches.AUDIO_PATCHES),
+        timed_tokens=lambda variant: 3 * patches.count_in_step(variant) // 4,
     )
 )

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..backend import requirements
 from ..backend.choice import run
-from ..backend.op import Draw, Op, Variant, define
+from ..backend.op import Backend, Draw, Op, Variant, define
 from ..device_code import patch_embedding as kernels
 from ..tensors import check_tensor, compute_dtype
 from . import patches
@@ -49,9 +50,9 @@ OP = define(
     Op(
         "patch_embedding",
         reference,
-        kernels.patch_embedding,
+        (Backend("triton", "kernel", kernels.patch_embedding, requirements.TRITON_DOT, kernels.candidates),),
         _example,
         base_variants=((*patches.VIDEO_PATCHES, 768), (*patches.AUDIO_PATCHES, 768)),
-        needs_half=True,
+        timed_tokens=patches.count_in_step,
     )
 )

@@ -66,6 +66,11 @@ def gather_patches(
     return patches.masked_fill(absent[:, None, :, None], -1).flatten(1).to(dtype)
 
 
+def count_in_step(variant: Variant) -> int:
+    """The patches of 32 clips: of their Mel if the variant has one channel, else of their frames."""
+    return 32 * (512 if variant[0] == 1 else 1568)
+
+
 def example_patches(draw: Draw, variant: Variant, count: int) -> tuple[Tensor, Tensor, Tensor | None]:
     """A source and half of its patches. One channel stands for Mel, whose clips have their own heights."""
     channels, width, patch_height, patch_width, value_bytes = variant[:5]

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..backend import requirements
 from ..backend.choice import run
-from ..backend.op import Draw, Op, Variant, define
+from ..backend.op import Backend, Draw, Op, Variant, define
 from ..device_code import unmask as kernels
 from ..device_code.launch import divide_up
 from ..tensors import INTEGERS, check_tensor, check_values, to_device
@@ -58,4 +59,5 @@ def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     return draw.leaf(tokens // 4, *variant), *tables, sources, targets, tokens
 
 
-OP = define(Op("unmask", reference, kernels.unmask, _example, base_variants=((512,),)))
+BACKENDS = (Backend("triton", "kernel", kernels.unmask, requirements.TRITON, kernels.candidates),)
+OP = define(Op("unmask", reference, BACKENDS, _example, base_variants=((512,),)))

@@ -1,0 +1,105 @@
+"""The kinds of attention call that get a trial of their own, and inputs like a real step's for each."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backend.op import Draw, Variant
+
+TYPICAL_LENGTHS = {"short": 197, "medium": 520, "long": 2081}
+FEW_QUERIES = 16
+
+
+class AttentionVariant(NamedTuple):
+    head_dim: int
+    length: str  # a key of TYPICAL_LENGTHS
+    packing: str  # "even" or "ragged" for self-attention; "subset" or "cls" for many or few separate queries
+    order: str = "any"  # "fixed" where gradients must be summed in the same order every time
+
+
+BASE_VARIANTS = tuple(
+    AttentionVariant(*variant)
+    for variant in [
+        (64, "long", "even"),  # matching
+        (64, "long", "ragged"),
+        (64, "long", "cls"),
+        (64, "medium", "even"),  # the masked encoder
+        (64, "medium", "ragged"),
+        (32, "long", "ragged"),  # the decoder, whose audio and video differ in length
+        (32, "long", "subset"),
+    ]
+)
+
+
+def is_even(tokens: int, sequences: int, max_len: int) -> bool:
+    """A lone sequence counts as ragged, since the next call's will have another length."""
+    return sequences > 1 and tokens == sequences * max_len
+
+
+def variant_of(tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None) -> Variant:
+    """`max_queries` is None for self-attention."""
+    length = "long" if max_keys > 1024 else "medium" if max_keys > 256 else "short"
+    if max_queries is None:
+        packing = "even" if is_even(tokens, sequences, max_keys) else "ragged"
+    else:
+        packing = "cls" if max_queries <= FEW_QUERIES else "subset"
+    return head_dim, length, packing, "fixed" if torch.are_deterministic_algorithms_enabled() else "any"
+
+
+def timed_tokens(variant: Variant) -> int:
+    return 32 * max(TYPICAL_LENGTHS[AttentionVariant(*variant).length], 520)
+
+
+def example(draw: Draw, variant: Variant, tokens: int) -> tuple:
+    head_dim, length, packing, _order = AttentionVariant(*variant)
+    longest = TYPICAL_LENGTHS[length]
+    if packing == "even":
+        longest = max(min(longest, tokens // 2), 1)
+        return _arguments(draw, variant, [longest] * max(tokens // longest, 2))
+    is_decoder = head_dim == 32 and length == "long"
+    pattern = [1568, 512, 1568, 300] if is_decoder else [longest * share // 100 for share in (80, 100, 86, 93)]
+    ends = itertools.accumulate(itertools.cycle([size - draw.seed % 16 for size in pattern]), initial=0)
+    bounds = [*itertools.takewhile(lambda end: end < tokens, ends), tokens]
+    return _arguments(draw, variant, [end - start for start, end in itertools.pairwise(bounds)])
+
+
+def hard_examples(draw: Draw, variant: Variant) -> list[tuple]:
+    """Logits that are very sharp, and far below zero, on the lengths that have broken other kernels."""
+    packing = AttentionVariant(*variant).packing
+    lengths = [192, 192] if packing == "even" else [192, 0, 130, 1, 70]
+    sharp = _arguments(draw, variant, lengths)
+    negative = _arguments(draw, variant, lengths)
+    with torch.no_grad():
+        for part in _queries_and_keys(sharp):
+            part.mul_(6)
+        queries, keys = _queries_and_keys(negative)
+        queries.add_(5)
+        keys.sub_(5)
+    if packing not in ("even", "ragged"):
+        return [sharp, negative]
+    *plain, _no_bias = _arguments(draw, variant, lengths)
+    return [sharp, negative, (*plain, draw.leaf(plain[0][0].numel(), dtype=torch.float32))]
+
+
+def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
+    packed, queries = arguments[:2]
+    return packed[:, 0] if queries is None else queries, packed[:, -2]
+
+
+def _arguments(draw: Draw, variant: Variant, lengths: list[int]) -> tuple:
+    head_dim, _length, packing, _order = AttentionVariant(*variant)
+    heads = 16 if head_dim == 32 else 12
+    cu_keys = _bounds(lengths, draw.device)
+    longest = max(lengths, default=0)
+    if packing in ("even", "ragged"):
+        return draw.leaf(sum(lengths), 3, heads, head_dim), None, cu_keys, cu_keys, longest, longest, None
+    counts = [1 if packing == "cls" else 3 * length // 4 for length in lengths]
+    packed = draw.leaf(sum(lengths), 2, heads, head_dim)
+    queries = draw.leaf(sum(counts), heads, head_dim)
+    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None
+
+
+def _bounds(lengths: list[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)

@@ -1,0 +1,105 @@
+"""Half-precision copies of the weights that are made once an optimiser step, not once a forward pass."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from .device_code import fold_norm as kernels
+from .main_grad import attach_main_grad, bias_gradient, main_grad_of
+
+
+@dataclasses.dataclass
+class _Copies:
+    """Tensors hash by identity, so the parameters themselves are the keys."""
+
+    casts: dict[tuple, Tensor] = dataclasses.field(default_factory=dict)
+    folds: dict[tuple, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+
+
+_copies: _Copies | None = None  # for all threads, as activation checkpointing runs a forward on autograd's
+
+
+@contextlib.contextmanager
+def fused_gradient_accumulation() -> Iterator[None]:
+    """Put around all the forward and backward passes of one optimiser step. The weights must not change inside.
+
+    Each float32 parameter is then cast once, and the GEMMs add its gradient straight to `.grad`, which is whole once
+    the block ends. Hooks on those gradients do not fire, so it does not suit DistributedDataParallel or FSDP.
+    """
+    global _copies
+    if _copies is not None:
+        raise RuntimeError("fused_gradient_accumulation is already in use, and does not nest")
+    copies = _Copies()
+    _copies = copies
+    try:
+        yield
+    finally:
+        _copies = None
+    with torch.no_grad():
+        for (weight, bias, norm_weight, norm_bias, _dtype), folded in copies.folds.items():
+            _add_unfolded_gradients(weight, bias, norm_weight, norm_bias, folded)
+
+
+def working_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight` in `dtype`."""
+    copies = _copies_for(weight)
+    if copies is None or (weight.dtype == dtype and weight.ndim > 1):
+        return weight.to(dtype)
+    if (weight, dtype) not in copies.casts:
+        copies.casts[weight, dtype] = attach_main_grad(weight.detach().to(dtype), _grad_of(weight))
+    return copies.casts[weight, dtype]
+
+
+def folded_copy(
+    weight: Tensor, bias: Tensor | None, norm_weight: Tensor, norm_bias: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A linear layer with the weight and bias of the LayerNorm before it folded in. Its bias is float32."""
+    key = weight, bias, norm_weight, norm_bias, dtype
+    copies = _copies_for(*key[:4])
+    if copies is None:
+        return kernels.fold_norm(*key)
+    if key not in copies.folds:
+        with torch.no_grad():
+            folded_weight, folded_bias = kernels.fold_norm(*key)
+        # The norm's gradients come from these, so they cannot share the parameters' own `.grad`.
+        main_grads = weight.new_zeros(weight.numel() + len(weight))
+        d_weight, d_bias = main_grads.split([weight.numel(), len(weight)])
+        copies.folds[key] = (
+            attach_main_grad(folded_weight, d_weight.view(weight.shape)),
+            attach_main_grad(folded_bias, d_bias),
+        )
+    return copies.folds[key]
+
+
+def _copies_for(*tensors: Tensor | None) -> _Copies | None:
+    """This step's copies, if there is a step and these tensors are float32 parameters that it trains."""
+    if torch.compiler.is_compiling() or _copies is None or not torch.is_grad_enabled():
+        return None
+    return _copies if all(tensor is None or _is_trained(tensor) for tensor in tensors) else None
+
+
+def _is_trained(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and tensor.is_contiguous()
+    return is_plain and tensor.requires_grad and (tensor.grad is None or tensor.grad.is_contiguous())
+
+
+def _grad_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _add_unfolded_gradients(
+    weight: Tensor, bias: Tensor | None, norm_weight: Tensor, norm_bias: Tensor, folded: tuple[Tensor, Tensor]
+) -> None:
+    d_folded_weight, d_folded_bias = map(main_grad_of, folded)
+    assert d_folded_weight is not None and d_folded_bias is not None  # noqa: PT018
+    d_bias = None if bias is None else _grad_of(bias)
+    partial_d_norm_weight, partial_d_norm_bias = kernels.launch_unfold(
+        d_folded_weight, d_folded_bias, weight, norm_weight, norm_bias, _grad_of(weight), d_bias, accumulate=True
+    )
+    bias_gradient(partial_d_norm_weight, _grad_of(norm_weight))
+    bias_gradient(partial_d_norm_bias, _grad_of(norm_bias))
