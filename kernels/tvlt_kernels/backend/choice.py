@@ -81,8 +81,8 @@ def choose(op: Op, variant: Sequence[Any], device: torch.device, dtype: torch.dt
 
 def tried(op: Op, problem: Problem, refresh: bool = False, tune: bool = False) -> Choice:
     """The outcome of the trial on this card, from disk unless `refresh`; or why there can be no trial."""
-    if reason := needs_gpu(problem):
-        return Choice("reference", "reference", reason.replace("it needs", "every other back end needs"))
+    if needs_gpu(problem):
+        return Choice("reference", "reference", "the kernels need an NVIDIA GPU of sm_80 or later")
     label = op.label(problem.variant, problem.dtype)
     card = torch.cuda.get_device_name(problem.device)
     refused = refusals(op, problem)

@@ -37,7 +37,7 @@ class Choice:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         scores = {name: Score(**score) for name, score in fields["scores"].items()}
-        return cls(**fields | {"scores": scores})
+        return cls(fields["backend"], fields["route"], fields["reason"], scores)
 
 
 class TrialInterrupted(Exception):

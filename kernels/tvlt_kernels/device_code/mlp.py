@@ -34,7 +34,7 @@ def _launch_gemm(
     ]
     programs = count_tiles(tokens, hidden, config)
     if config["PER_SM"]:
-        programs = torch.sym_min(programs, config["PER_SM"] * _processors(left.device))
+        programs = min(programs, config["PER_SM"] * _processors(left.device))
     constants = {name: value for name, value in config.items() if name not in ("TMA", "PER_SM")}
     launch(
         kernel, programs, left, weight, *others, *descriptors, tokens,
