@@ -64,12 +64,14 @@ class Model(nn.Module, abc.ABC):
         return model
 
     @classmethod
-    def from_pretrained(cls, source: str | PathLike, labels: Sequence[str] = (), **config: Any) -> Self:
+    def from_pretrained(
+        cls, source: str | PathLike, labels: Sequence[str] = (), *, revision: str | None = None, **config: Any
+    ) -> Self:
         """Load a run, an export or someone else's weights; see docs/model.md. `load_report` says what was loaded.
 
         Keywords override the stored configuration. With other `labels`, the classifier's last layer starts anew.
         """
-        stored = weights.read(source)
+        stored = weights.read(source, revision)
         if stored.model != cls.name:
             raise WeightsError(f"{source} holds a {stored.model} model, not a {cls.name} one")
         stored_labels = stored.document.get("labels", [])

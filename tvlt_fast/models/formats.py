@@ -28,7 +28,11 @@ def translate(theirs: Tensors, document: dict[str, Any], source: str) -> tuple[d
     if table in (names.ORIGINAL_MAE, names.HUGGING_FACE_MAE):
         _adapt_image_model(ours)
     _refuse_other_maths(document, source)
-    return _infer_config(ours, document), rest | ours
+    config = _infer_config(ours, document)
+    unplaced = [name for name in rest if re.match(r"decoder.*\.\d+\.", name)]
+    if unplaced and not config["decoder_depth"]:
+        raise WeightsError(f"{source} has a decoder whose layers have names that we do not know, such as {unplaced[0]}")
+    return config, rest | ours
 
 
 def to_theirs(ours: Tensors, table: names.Names) -> tuple[Tensors, list[str]]:
@@ -49,9 +53,20 @@ def labels_in(document: dict[str, Any], outputs: int) -> list[str]:
 
 
 def _without_wrappers(tensors: Tensors) -> Tensors:
-    """Strip the prefixes of Lightning, DDP and torch.compile; add the one that a bare TvltModel lacks."""
-    tensors = {re.sub(r"^((transformer|module|_orig_mod)\.)+", "", name): each for name, each in tensors.items()}
-    return {f"tvlt.{name}": each for name, each in tensors.items()} if "cls_embedding" in tensors else tensors
+    """Strip the prefixes of Lightning, DDP and torch.compile; add the one that a bare Hugging Face encoder lacks."""
+    tensors = _renamed(tensors, r"^((transformer|module|_orig_mod)\.)+", "")
+    if "cls_embedding" in tensors:
+        return _renamed(tensors, "^", "tvlt.")
+    if "embeddings.cls_token" in tensors:
+        tensors = _renamed(tensors, "^", "vit.")
+    if "vit.embeddings.cls_token" in tensors:
+        for pattern, replacement in names.TRANSFORMERS_5.items():
+            tensors = _renamed(tensors, pattern, replacement)
+    return tensors
+
+
+def _renamed(tensors: Tensors, pattern: str, replacement: str) -> Tensors:
+    return {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
 
 
 def _recognise(tensors: Tensors, source: str) -> names.Names:

@@ -115,3 +115,15 @@ HUGGING_FACE_MAE: Names = {
     f"{_VIDEO}.mask_token": "decoder.mask_token",
     f"{_VIDEO}.head": "decoder.decoder_pred",
 }
+
+# What transformers 5 calls an MAE's tensors, in memory or in what it saves, and what version 4 did.
+TRANSFORMERS_5 = {
+    r"^decoder\.decoder_encoder\.layer\.": "decoder.decoder_layers.",
+    r"^vit\.layers\.": "vit.encoder.layer.",
+    r"\.attention\.q_proj\.": ".attention.attention.query.",
+    r"\.attention\.k_proj\.": ".attention.attention.key.",
+    r"\.attention\.v_proj\.": ".attention.attention.value.",
+    r"\.attention\.o_proj\.": ".attention.output.dense.",
+    r"\.mlp\.fc1\.": ".intermediate.dense.",
+    r"\.mlp\.fc2\.": ".output.dense.",
+}

@@ -1,6 +1,7 @@
 """Finding, reading and writing weights. models/formats.py translates other projects' names to ours."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import logging
@@ -8,7 +9,7 @@ import pickle
 import re
 from collections.abc import Callable
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import safetensors.torch
@@ -17,12 +18,13 @@ from torch import Tensor, nn
 
 from .. import checksums, files
 from ..errors import WeightsError
-from . import formats
+from . import formats, hub
 
 FORMAT_VERSION = 1
 CONFIG_FILE, TENSOR_FILE, CHECKPOINTS = "config.json", "model.safetensors", "checkpoints"
 TOKENIZER_FILE = "tokenizer.json"
-FOLDER_TENSOR_FILES = (TENSOR_FILE, "pytorch_model.bin")
+INDEX_SUFFIX = ".index.json"  # of a file that lists the parts into which large weights are split
+FOLDER_TENSOR_FILES = tuple(name + end for name in (TENSOR_FILE, "pytorch_model.bin") for end in ("", INDEX_SUFFIX))
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -80,15 +82,13 @@ def checkpoints_of(run: Path) -> list[Path]:
     return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def read(source: str | PathLike) -> Stored:
-    path = _locate(source)
+def read(source: str | PathLike, revision: str | None = None) -> Stored:
+    path = _locate(source, revision)
     _verify_if_ours(path)
     try:
         has_config = path.name in FOLDER_TENSOR_FILES and (path.parent / CONFIG_FILE).exists()
         document = json.loads((path.parent / CONFIG_FILE).read_bytes()) if has_config else {}
-        tensors, notes = (
-            (safetensors.torch.load_file(path), {}) if path.suffix == ".safetensors" else _read_pickle(path)
-        )
+        tensors, notes = _read_tensors(path)
         has_tokenizer = has_config and (path.parent / TOKENIZER_FILE).exists()
         tokenizer = (path.parent / TOKENIZER_FILE).read_text("utf-8") if has_tokenizer else None
     except (
@@ -138,10 +138,12 @@ def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]
     return report
 
 
-def _locate(source: str | PathLike) -> Path:
+def _locate(source: str | PathLike, revision: str | None) -> Path:
     path = Path(source).expanduser()
     if not path.exists():
-        path = _download(str(source))
+        path = _download(hub.address_of(str(source), revision))
+    elif revision:
+        raise WeightsError(f"{source} is a local path, which has no revision {revision}")
     if not path.is_dir():
         return path
     for folder in (path, *checkpoints_of(path)[-1:]):
@@ -151,21 +153,48 @@ def _locate(source: str | PathLike) -> Path:
     raise WeightsError(f"{source} holds neither {TENSOR_FILE} with {CONFIG_FILE} nor a checkpoint")
 
 
-def _download(name: str) -> Path:
-    # A mistyped local path must not be sent to the hub, which might even have a model of that name.
-    owner, _, model = name.partition("/")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(owner).is_dir() or model.endswith(formats.SUFFIXES):
-        raise WeightsError(f"{name} does not exist")
-    import huggingface_hub  # slow to import, and rarely needed
-
-    failure = None
-    for tensor_file in FOLDER_TENSOR_FILES:
+def _download(address: hub.Address) -> Path:
+    """The file of tensors, or their index, with all that `read` wants beside it."""
+    named = PurePosixPath(address.file or "")
+    if named.name not in FOLDER_TENSOR_FILES and named.name.endswith(formats.SUFFIXES):
+        return address.fetch(str(named))
+    folder = named.parent if named.name in FOLDER_TENSOR_FILES else named
+    config = address.fetch(str(folder / CONFIG_FILE))
+    if b'"tvlt-fast"' in config.read_bytes():
+        with contextlib.suppress(WeightsError):  # only a model that reads has one
+            address.fetch(str(folder / TOKENIZER_FILE))
+    failures = []
+    for name in FOLDER_TENSOR_FILES if folder == named else [named.name]:
         try:
-            huggingface_hub.hf_hub_download(name, CONFIG_FILE)
-            return Path(huggingface_hub.hf_hub_download(name, tensor_file))
-        except Exception as error:  # its HTTP library, and so its errors, differ between major versions
-            failure = failure or error
-    raise WeightsError(f"{name} is not a local path, and Hugging Face did not supply it: {failure}") from failure
+            path = address.fetch(str(folder / name))
+        except WeightsError as error:
+            failures.append(error)
+            continue
+        for part in _parts_of(path) if name.endswith(INDEX_SUFFIX) else []:
+            address.fetch(str(folder / part))
+        return path
+    raise failures[0]
+
+
+def _parts_of(index: Path) -> list[str]:
+    try:
+        parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if any(Path(part).name != part or not part.endswith(formats.SUFFIXES) for part in parts):
+            raise ValueError("it names a part that is not a file of weights beside it")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise WeightsError(f"{index} is damaged or is not an index of weights: {error}") from error
+    return parts
+
+
+def _read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.name.endswith(INDEX_SUFFIX):
+        return (safetensors.torch.load_file(path), {}) if path.suffix == ".safetensors" else _read_pickle(path)
+    tensors: dict[str, Tensor] = {}
+    for part in map(path.with_name, _parts_of(path)):
+        if not part.exists():
+            raise WeightsError(f"{path} lists {part.name}, which is not beside it")
+        tensors |= _read_tensors(part)[0]
+    return tensors, {}
 
 
 def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
