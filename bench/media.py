@@ -22,6 +22,7 @@ def write_loop(path: Path, height: int) -> Path:
     fine, coarse = ((64 + 20 * each / each.std()).clip(0, 127).astype(np.uint8) for each in fields)
     with VideoWriter(path) as writer:
         options = {"b": str(BITS_A_SECOND[height]), "g": str(RATE * LOOP_SECONDS), "sc_threshold": "0"}
+        options["x264-params"] = "bframes=3:b-adapt=0"  # left to choose, it would use none for such even motion
         writer.add_video("libx264", (width, height), RATE, preset="faster", **options)
         writer.add_audio("aac", layout="stereo", b="128000")
         for number in range(RATE * LOOP_SECONDS):
