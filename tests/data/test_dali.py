@@ -2,7 +2,9 @@
 
 import builtins
 import io
+import json
 import logging
+import threading
 
 import av
 import numpy as np
@@ -13,6 +15,9 @@ from hypothesis import strategies as st
 from tests.data.support import CPU, SETTINGS, batches, contents
 from tests.kernels.support import DEVICE, needs_gpu
 from tests.media.support import numbers_of, picture, write_video
+from tests.media.test_picture import with_clean_aperture
+from tests.train.support import cli
+from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data import decoders
 from tvlt_fast.data.source import open_source
 from tvlt_fast.media import dali
@@ -59,7 +64,7 @@ times = st.lists(st.floats(0, 29.9), min_size=1, max_size=8).map(sorted)
 @given(times=times)
 def test_both_decoders_give_the_same_frames(decoder, videos, name, times):
     packed, expected = both_ways(videos / f"{name}.mp4", [times[0], *times])
-    (frames,) = decoder.frames([packed])
+    frames = decoder.frames([packed])[0].cpu().numpy()
     assert numbers_of(frames) == numbers_of(expected)
     assert np.abs(frames.astype(int) - expected).mean() < 2
 
@@ -69,15 +74,12 @@ def test_both_decoders_give_the_same_frames(decoder, videos, name, times):
 def test_reordered_frames_have_the_numbers_that_dali_is_asked_for(videos, name, times):
     """DALI decodes these codecs on a GPU only, so here FFmpeg reads the files that DALI would be given."""
     packed, expected = both_ways(videos / f"{name}.mp4", times)
-    found = []
-    for data, numbers in packed.runs:
-        with av.open(io.BytesIO(data)) as file:
-            frames = list(file.decode(video=0))
-        assert [frame.time for frame in frames] == pytest.approx(
-            [0.04 * n + frames[0].time for n in range(len(frames))], abs=2e-3
-        )
-        wide = np.stack([frames[number].to_ndarray(format="rgb24", width=298, height=224) for number in numbers])
-        found += numbers_of(wide[:, :, 37:261].transpose(0, 3, 1, 2))
+    with av.open(io.BytesIO(packed.video)) as file:
+        frames = list(file.decode(video=0))
+    steady = [0.04 * number + frames[0].time for number in range(len(frames))]
+    assert [frame.time for frame in frames] == pytest.approx(steady, abs=2e-3)
+    wide = np.stack([frames[number].to_ndarray(format="rgb24", width=298, height=224) for number in packed.numbers])
+    found = numbers_of(wide[:, :, 37:261].transpose(0, 3, 1, 2))
     assert found == numbers_of(expected)
 
 
@@ -93,7 +95,7 @@ def test_rotation_colour_matrix_and_range_match(decoder, tmp_path, matrix, tag, 
         file.mux(stream.encode(None))
     packed, expected = both_ways(tmp_path / "a.mp4", [0.0], bt709=True)
     assert packed.orientation.transposed
-    assert np.abs(decoder.frames([packed])[0].astype(int) - expected).mean() < 2
+    assert np.abs(decoder.frames([packed])[0].cpu().numpy().astype(int) - expected).mean() < 2
     if tag == 1:
         with pytest.raises(dali.Unfit, match="colour matrix"):
             both_ways(tmp_path / "a.mp4", [0.0])
@@ -105,8 +107,9 @@ def test_the_loader_mixes_both_decoders_and_says_why_once(mixed, caplog, workers
     with caplog.at_level(logging.INFO, "tvlt_fast"):
         loaded = list(batches(mixed, 12, decoder="dali", workers=workers, device=DEVICE))
     expected = list(batches(mixed, 12))
-    assert contents(loaded) == contents(expected)
-    assert 0 < (loaded[0].video.float() - expected[0].video).abs().mean() < 3
+    assert {batch.video.device.type for batch in loaded} == {DEVICE.type}
+    assert contents(batch.to(CPU) for batch in loaded) == contents(expected)
+    assert 0 < (loaded[0].video.cpu().float() - expected[0].video).abs().mean() < 3
     assert len(caplog.messages) == 2
     assert caplog.messages[0].startswith("Decoding vp9 with DALI")
     assert caplog.messages[1].startswith("Decoding some files with PyAV: DALI")
@@ -114,10 +117,10 @@ def test_the_loader_mixes_both_decoders_and_says_why_once(mixed, caplog, workers
 
 @pytest.mark.usefixtures("decoder")
 def test_what_dali_refuses_mid_run_goes_to_pyav(mixed, caplog, monkeypatch):
-    stream, remux = batches(mixed, 40, decoder="dali"), dali._remux
+    stream, remux = batches(mixed, 60, decoder="dali"), dali._remux
     first = next(stream)
     monkeypatch.setattr(dali, "_remux", lambda file, run: (b"not a video" * 99, remux(file, run)[1]))
-    assert contents([first, *stream]) == contents(batches(mixed, 40))
+    assert contents([first, *stream]) == contents(batches(mixed, 60))
     assert sum("DALI failed" in message for message in caplog.messages) == 1
     assert "from now on" in caplog.messages[-1]
 
@@ -125,8 +128,8 @@ def test_what_dali_refuses_mid_run_goes_to_pyav(mixed, caplog, monkeypatch):
 @pytest.mark.usefixtures("decoder")
 def test_a_decoder_with_other_pixels_is_not_chosen(mixed, caplog, monkeypatch):
     frames = dali.DaliDecoder.frames
-    monkeypatch.setattr(dali.DaliDecoder, "frames", lambda *given: [each[:, ::-1] for each in frames(*given)])
-    assert decoders.choose_decoder("dali", open_source(mixed), SETTINGS, CPU, 0) is None
+    monkeypatch.setattr(dali.DaliDecoder, "frames", lambda *given: [clip.flip(1) for clip in frames(*given)])
+    assert not decoders.choose_decoder("dali", open_source(mixed), SETTINGS, CPU, 0)
     assert "Decoding with PyAV: DALI's vp9 frames differ by" in caplog.text
 
 
@@ -139,9 +142,9 @@ def test_auto_takes_dali_only_if_it_is_faster(mixed, monkeypatch, pyav_seconds, 
         "_Sample",
         type("Timed", (sample,), {"__init__": lambda self, *given: sample.__init__(self, *given[:3], pyav_seconds)}),
     )
-    monkeypatch.setattr(dali, "DaliDecoder", lambda _device, canvas: on_cpu(CPU, canvas))
+    monkeypatch.setattr(dali, "DaliDecoder", lambda _device, canvas, to_host: on_cpu(CPU, canvas))
     card = type(CPU)("cuda", 0)
-    assert (decoders.choose_decoder("auto", open_source(mixed), SETTINGS, card, 0) is not None) == chosen
+    assert bool(decoders.choose_decoder("auto", open_source(mixed), SETTINGS, card, 0)) == chosen
 
 
 def test_without_dali_pyav_decodes_and_the_reason_is_given(mixed, caplog, monkeypatch):
@@ -149,3 +152,65 @@ def test_without_dali_pyav_decodes_and_the_reason_is_given(mixed, caplog, monkey
     monkeypatch.setattr(builtins, "__import__", lambda name, *rest: real(name.replace("nvidia.dali", "absent"), *rest))
     assert contents(batches(mixed, 4, decoder="dali")) == contents(batches(mixed, 4))
     assert caplog.messages == ["Decoding with PyAV: DALI is not installed (see docs/data.md)"]
+
+
+def test_what_only_pyav_reads_rightly_is_not_given_to_dali(tmp_path):
+    def as_hlg(writer):
+        writer.video.codec_context.color_trc = 18
+
+    unfit = {
+        write_video(tmp_path / "hdr.mp4", prepare=as_hlg): "HDR",
+        with_clean_aperture(write_video(tmp_path / "clap.mp4"), 96, 96, 0, 0): "crop",
+        write_video(tmp_path / "refresh.mp4", **{"x264-params": "intra-refresh=1:bframes=0:scenecut=0"}): "clean start",
+    }
+    for path, reason in unfit.items():
+        with pytest.raises(dali.Unfit, match=reason):
+            both_ways(path, [0.0, 2.5])
+
+
+@pytest.mark.usefixtures("decoder")
+def test_dali_decodes_the_next_batches_while_the_trainer_has_this_one(mixed, monkeypatch):
+    frames = dali.DaliDecoder.frames
+    threads = []
+    third_is_decoded = threading.Event()
+
+    def watched(self, clips):
+        decoded = frames(self, clips)
+        threads.append(threading.current_thread())
+        if len(threads) == 3:
+            third_is_decoded.set()
+        return decoded
+
+    monkeypatch.setattr(dali.DaliDecoder, "frames", watched)
+    stream = batches(mixed, 40, decoder=decoders.Packing(("vp9",)))
+    next(stream)
+    assert third_is_decoded.wait(60)
+    stream.close()
+    assert threading.current_thread() not in threads
+    assert not any(thread.is_alive() for thread in threads)
+
+
+@pytest.mark.usefixtures("decoder")
+def test_a_resumed_run_keeps_its_decoder_and_the_default_is_pyav(mixed, tmp_path, monkeypatch):
+    def codecs_after(run, *flags):
+        cli("train", "pretrain-tiny", "--data", mixed, "--out", tmp_path / run, "--batch", 2, "--workers", 0, *flags)
+        return json.loads((tmp_path / run / "run.json").read_text())["dali"]["codecs"]
+
+    assert codecs_after("default", "--steps", 1) == []
+    assert codecs_after("run", "--steps", 1, "--decoder", "dali") == ["vp9"]
+    monkeypatch.setattr(decoders, "MAX_DIFFERENCE", -1)  # a new probe would now choose PyAV
+    assert codecs_after("run", "--steps", 2, "--decoder", "dali") == ["vp9"]
+    assert codecs_after("run", "--steps", 3, "--decoder", "pyav") == []
+
+
+@pytest.mark.usefixtures("decoder")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_prepare_can_decode_with_dali(mixed, tmp_path, workers):
+    for name in ("dali", "pyav"):
+        cli("prepare", mixed, "--out", tmp_path / name, "--decoder", name, "--workers", workers)
+    settings = {"settings": ClipSettings(), "training": False, "shuffled": False}
+    (by_dali,), (by_pyav,) = (batches(tmp_path / name, 4, **settings) for name in ("dali", "pyav"))
+    assert contents([by_dali]) == contents([by_pyav])
+    differences = (by_dali.video.float() - by_pyav.video).abs().mean((1, 2, 3, 4))
+    assert 0 < differences[:3].min() <= differences.max() < 3
+    assert differences[3] == 0  # H.264 in 4:4:4 is left to PyAV

@@ -21,7 +21,7 @@ VOICE, WHISPER = "en_US-ljspeech-medium", "openai/whisper-small"
 @click.argument("source")
 @click.option("--out", required=True, metavar="DIR", help="the folder for the shards")
 @click.option("--recipe", default="pretrain", show_default=True, help="the recipe whose clips the shards must serve")
-@recipe_options("num_frames", "window_samples")
+@recipe_options("num_frames", "window_samples", "decoder")
 @click.option(
     "--speak",
     metavar="VOICE",
@@ -41,7 +41,8 @@ def command(
     source: str, out: str, recipe: str, speak: str | None, transcribe: str | None, workers: int, **flags: Any
 ) -> None:
     """Decode SOURCE once, into shards that are far cheaper to train from. Repeat it to finish or repair them."""
-    settings, manifest = Recipe.load(recipe, **given(flags)).clips, open_source(source)
+    chosen = Recipe.load(recipe, **given(flags))
+    manifest = open_source(source)
     speaker = Speaker(speak) if speak else None
     transcriber = Transcriber(transcribe, pick_device("cpu" if workers else "auto")) if transcribe else None
     with progress_bar() as bar:
@@ -49,11 +50,12 @@ def command(
         outcome = prepare(
             manifest,
             out,
-            settings,
+            chosen.clips,
             workers,
             lambda done: bar.update(line, completed=done),
             speaker=speaker,
             transcriber=transcriber,
+            decoder=chosen.training.decoder,
         )
     warn_skipped([(row["file"], row["reason"]) for row in outcome.skipped[:SHOWN]])
     logger = logging.getLogger("tvlt_fast")

@@ -1,24 +1,18 @@
 """Batches, in order, from worker processes."""
 
 import contextlib
-import dataclasses
-import functools
-import logging
 from collections.abc import Generator, Iterable
 
 import torch
 
 from ..batch import SOUND, Batch, ClipSettings, Needs
-from .decoders import choose_decoder, reason_of
+from .dali_frames import BesideTheStep
+from .decoders import Packing, choose_decoder
 from .manifest import Manifest
 from .reader import Reader
 from .sampling import make_jobs
 from .shards import check_serves
 from .workers import Workers
-
-TOLERATED_REFUSALS = 5, 0.05  # so many batches, plus this share of all; each costs a process and a second decode
-
-logger = logging.getLogger("tvlt_fast")
 
 
 def load_batches(
@@ -32,34 +26,22 @@ def load_batches(
     workers: int,
     device: torch.device,
     shuffled: bool = True,
-    decoder: str = "pyav",
+    decoder: str | Packing = "pyav",
 ) -> Generator[Batch, None, None]:
-    """A batch for each span of positions (see sampling.py), on the host. 0 workers decodes in this process."""
+    """A batch for each span of positions (see sampling.py). 0 workers decodes in this process.
+
+    `decoder` is a name, or what `choose_decoder` made of one. Frames are on the host, unless DALI decoded them.
+    """
     check_serves(manifest, settings)
-    dali, packing = choose_decoder(decoder, manifest, settings, device, workers) or (None, None)
+    packing = choose_decoder(decoder, manifest, settings, device, workers) if isinstance(decoder, str) else decoder
     reader = Reader(manifest, settings, needs, seed, training, Workers(workers))
+    dali = BesideTheStep(packing, reader, device) if packing else None
     jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
-    refusals, warn_once = 0, functools.cache(logger.warning)
     # Lazy, so that jobs stop asking for packets once DALI is given up.
-    orders = ((job, packing) for job in jobs)
+    orders = ((job, dali.packing if dali else None) for job in jobs)
     reads = reader.workers.map(lambda order: reader.read(*order), orders, pin_memory=device.type == "cuda")
     with contextlib.closing(reads):
-        for count, read in enumerate(reads):
-            for reason in read.unfit:
-                warn_once("Decoding some files with PyAV: %s", reason)
-            try:
-                decoded = dali.frames(list(read.packed.values())) if dali and read.packed else []
-            except RuntimeError as error:
-                if (refusals := refusals + 1) == 1:
-                    logger.warning("Decoding some files with PyAV: %s", reason_of(error))
-                if refusals > TOLERATED_REFUSALS[0] + TOLERATED_REFUSALS[1] * count:
-                    packing = None
-                    warn_once("Decoding with PyAV from now on: DALI has refused too many files")
-                spare = dataclasses.replace(reader, workers=Workers(min(workers, 1)))
-                (read,), decoded = spare.workers.map(spare.read, [read.job]), []
-            for place, frames in zip(read.packed, decoded, strict=True):
-                read.batch.video.numpy()[place, : len(frames)] = frames
-            yield read.batch
+        yield from dali.batches(reads) if dali else (read.batch for read in reads)
 
 
 def load_headers(

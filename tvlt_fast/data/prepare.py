@@ -19,8 +19,9 @@ from ..media.captions import Cue
 from ..media.segment import OpenSegment
 from ..media.transcode import Layout, transcode
 from . import shard_files, shards
+from .dali_frames import ForShards
+from .decoders import canvas_of
 from .manifest import CUES, STORED_COLUMNS, Manifest
-from .reader import canvas_of
 from .shard_folder import ShardFolder, refuse_foreign
 from .splits import name_below
 from .tables import ROW
@@ -47,6 +48,7 @@ def prepare(
     shard_bytes: int = SHARD_BYTES,
     speaker: Speaker | None = None,
     transcriber: Transcriber | None = None,
+    decoder: str = "pyav",
 ) -> Prepared:
     """What `tvlt-fast prepare` does: write shards for clips of these settings, or finish and repair them.
 
@@ -66,7 +68,8 @@ def prepare(
         with files.exclusively(out, "preparing"):
             folder = ShardFolder(out, manifest, plan)
             pool = Workers(min(workers, len(manifest)))
-            return _Writer(manifest, folder, layout, pool, shard_bytes, speaker, transcriber).run(report)
+            frames = ForShards(decoder, manifest, settings, pool.count)
+            return _Writer(manifest, folder, layout, frames, pool, shard_bytes, speaker, transcriber).run(report)
 
 
 @contextlib.contextmanager
@@ -84,6 +87,7 @@ class _Writer:
     manifest: Manifest
     folder: ShardFolder
     layout: Layout
+    decoder: ForShards
     workers: Workers
     shard_bytes: int
     speaker: Speaker | None
@@ -143,7 +147,7 @@ class _Writer:
             _writing_to(self.folder.out),
             files.atomically(video) as partial,
         ):
-            stored = transcode(segment, partial, self.layout, still_alive, self._speech(row))
+            stored = transcode(segment, partial, self.layout, self.decoder.frames, still_alive, self._speech(row))
             entry = dict(zip(STORED_COLUMNS, dataclasses.astuple(stored), strict=True))
             del entry["shard_offset"]  # known once it is in a shard
             entry["key"] = int(self.folder.keys[row])

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Self
 
-import av
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,9 +10,9 @@ from torch import Tensor
 from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..errors import DataError, MediaError
 from ..media import dali
-from ..media.picture import Canvas
 from ..media.segment import OpenSegment
 from ..media.speech import speech_spans
+from .decoders import Packing, canvas_of
 from .manifest import Manifest
 from .sampling import Job, partner_position, position_random
 from .shard_segment import CheckedSegment, IndexedSegment, stored_checksums
@@ -21,10 +20,6 @@ from .text import own_text, with_text
 from .workers import SMALL_SHM, Workers
 
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
-
-
-def canvas_of(settings: ClipSettings) -> Canvas:
-    return Canvas(settings.frame_height, settings.frame_width, settings.letterbox)
 
 
 def open_row(manifest: Manifest, row: int, verify_all: bool = False) -> OpenSegment:
@@ -35,26 +30,10 @@ def open_row(manifest: Manifest, row: int, verify_all: bool = False) -> OpenSegm
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
-    """Which videos a worker leaves encoded, for DALI."""
-
-    codecs: tuple[str, ...]
-    bt709: bool
-
-    def pack(self, segment: OpenSegment, times: list[float], settings: ClipSettings) -> dali.Packed:
-        if segment.is_still:
-            raise dali.Unfit("images are not given to DALI")
-        try:
-            return dali.pack(segment.picture, times, canvas_of(settings), self.codecs, self.bt709)
-        except av.FFmpegError as error:
-            raise dali.Unfit(f"the packets cannot be copied: {error.strerror}") from error
-
-
-@dataclasses.dataclass(frozen=True)
 class Read:
     job: Job
     batch: Batch
-    packed: dict[int, dali.Packed]  # the rows of the batch's video that have yet to be decoded
+    packed: dict[int, dali.Packed]  # the rows that the batch's video leaves out, as they have yet to be decoded
     unfit: set[str]  # why others were decoded here all the same
 
     def pin_memory(self) -> Self:
@@ -134,7 +113,7 @@ class Reader:
                 return _Decoded(info, np.empty((len(times), 3, 0, 0), np.uint8), None, None)
             packed = unfit = None
             try:
-                packed = packing and packing.pack(segment, times, settings)
+                packed = packing.pack(segment, times, canvas_of(settings)) if packing else None
             except dali.Unfit as error:
                 unfit = str(error)
             frames = packed or segment.frames(times, canvas_of(settings))
@@ -176,12 +155,13 @@ class Reader:
         if self.headers_only:
             return Batch(infos, torch.empty(0), frame_counts, torch.empty(0), skipped, self.settings.num_frames)
         size = self.settings.frame_height, self.settings.frame_width
-        video = _zeros((len(decoded), max(frame_counts, default=1), 3, *size), torch.uint8)
+        pictures = [clip.frames for clip in decoded.values() if isinstance(clip.frames, np.ndarray)]
+        video = _zeros((len(pictures), max(frame_counts, default=1), 3, *size), torch.uint8)
+        for place, frames in enumerate(pictures):
+            video.numpy()[place, : len(frames)] = frames
         waveforms = _zeros((len(own), max((info.samples for info in infos), default=0)), torch.float32)
-        for place, clip in enumerate(decoded.values()):
-            if isinstance(clip.frames, np.ndarray):
-                video.numpy()[place, : len(clip.frames)] = clip.frames
-            if place < len(own) and clip.waveform is not None:
+        for place, clip in enumerate(own.values()):
+            if clip.waveform is not None:
                 waveforms.numpy()[place, : len(clip.waveform)] = clip.waveform
         return Batch(infos, video, frame_counts, waveforms, skipped, self.settings.num_frames)
 

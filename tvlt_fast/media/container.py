@@ -166,7 +166,7 @@ class Container:
             return float(first.dts * stream.time_base)
         # An edit list hides frames before start_time; a recording that begins mid-stream cannot show them.
         shown = first.dts if first.pts is None else first.pts
-        if stream.codec_context and stream.codec_context.name == "h264" and not headers.has_h264_idr(first):
+        if stream.codec_context and stream.codec_context.name == "h264" and not headers.has_idr(first, "h264"):
             shown = max(shown, self._first_whole_frame(itertools.chain([first], packets)) or shown)
         return float(max(shown, shown if stream.start_time is None else stream.start_time) * stream.time_base)
 

@@ -1,6 +1,6 @@
 """Decoding, resizing and cropping with NVIDIA DALI: on NVDEC for a GPU, and on DALI's own FFmpeg for a CPU.
 
-Frames are chosen by frames.py, as for PyAV. A worker then copies just the packets that those frames need into a
+Frames are chosen by frames.py, as for PyAV. A worker then copies just the packets that a clip needs into one
 small Matroska file, so DALI never parses a user's container and is only ever asked for frames by their number.
 """
 
@@ -13,13 +13,15 @@ from typing import Any
 import av
 import numpy as np
 import torch
+from torch import Tensor
 
+from . import headers
 from .container import Container
-from .frames import Run, plan_runs, stretches
-from .picture import Canvas, Orientation, scaled_size
+from .frames import Run, is_clean_start, plan_runs, stretches
+from .picture import Canvas, Orientation, is_plain, scaled_size
 
 GPU_CODECS, CPU_CODECS = ("h264", "hevc", "vp9", "vp8", "av1"), ("vp9", "vp8")
-BATCH = 64  # runs of packets decoded at once
+BATCH = 64  # clips decoded at once
 _BT709, _BT601 = (1,), (2, 5, 6)  # FFmpeg's numbers for colour matrices; 2 is untagged
 
 
@@ -27,13 +29,14 @@ _BT709, _BT601 = (1,), (2, 5, 6)  # FFmpeg's numbers for colour matrices; 2 is u
 class Packed:
     """The wanted frames of one clip, still encoded."""
 
-    runs: list[tuple[bytes, list[int]]]  # a Matroska file, and the numbers of its wanted frames
+    video: bytes  # a Matroska file
+    numbers: list[int]  # of its wanted frames
     size: tuple[int, int]  # to resize to, before the crop
     orientation: Orientation
     is_bt709: bool
 
     def __len__(self) -> int:
-        return sum(len(numbers) for _, numbers in self.runs)
+        return len(self.numbers)
 
 
 class Unfit(Exception):
@@ -50,20 +53,30 @@ def pack(file: Container, times: Sequence[float], canvas: Canvas, codecs: Collec
     runs = [run for plan in plans for run in plan or []]
     if not all(plans) or not all(map(_stands_alone, runs)):
         raise Unfit("frames cannot be told by their numbers, as in an open group of pictures")
-    # Only a decoded frame tells its orientation and colour for certain.
-    decoder.flush_buffers()
-    decoder.skip_frame = "DEFAULT"
-    key = next(iter([*decoder.decode(runs[0].packets[0]), *decoder.decode(None)]), None)
-    decoder.flush_buffers()
-    if key is None or key.is_corrupt or key.interlaced_frame:
-        raise Unfit("the key frame is damaged or interlaced")
+    if codec in headers.IDR_CODECS and not all(headers.has_idr(run.packets[0], codec) for run in runs):
+        raise Unfit("a key frame is not a clean start")
+    # Only a decoded frame tells its orientation and colour for certain, and in the other codecs, that it is a start.
+    key, *_ = [_key_frame(decoder, run) for run in (runs[:1] if codec in headers.IDR_CODECS else runs)]
+    if not is_plain(file, key):
+        raise Unfit("DALI does not map HDR, crop as a container asks, or show transparency")
     if key.format.name not in ("yuv420p", "yuvj420p") or key.width % 2 or key.height % 2:
         raise Unfit(f"DALI is given 8-bit 4:2:0 of an even size only, not {key.format.name} {key.width} x {key.height}")
     if key.colorspace not in _BT601 + _BT709 * bt709:
         raise Unfit("DALI knows the BT.601 colour matrix only")
     orientation = Orientation.of(key)
     size = scaled_size(file, key, canvas, orientation)
-    return Packed([_remux(file, run) for run in runs], size, orientation, key.colorspace in _BT709)
+    video, numbers = _remux(file, runs)
+    return Packed(video, numbers, size, orientation, key.colorspace in _BT709)
+
+
+def _key_frame(decoder: Any, run: Run) -> Any:
+    decoder.flush_buffers()
+    decoder.skip_frame = "DEFAULT"
+    key = next(iter([*decoder.decode(run.packets[0]), *decoder.decode(None)]), None)
+    decoder.flush_buffers()
+    if key is None or key.is_corrupt or key.interlaced_frame or not is_clean_start(decoder, key):
+        raise Unfit("a key frame is damaged, interlaced or not a clean start")
+    return key
 
 
 def _stands_alone(run: Run) -> bool:
@@ -72,46 +85,66 @@ def _stands_alone(run: Run) -> bool:
     return min(stamps) == stamps[0] and len(set(stamps)) == len(stamps) and not any(p.is_corrupt for p in run.packets)
 
 
-def _remux(file: Container, run: Run) -> tuple[bytes, list[int]]:
-    numbers = {stamp: number for number, stamp in enumerate(sorted(packet.pts for packet in run.packets))}
-    delay = max(at - numbers[packet.pts] for at, packet in enumerate(run.packets))
+def _remux(file: Container, runs: list[Run]) -> tuple[bytes, list[int]]:
+    """One file for all the runs, as DALI makes a new decoder for each file. Its frames are numbered from 0."""
+    numbered: list[tuple[int, Any]] = []
+    wanted = []
+    for run in runs:
+        stamps = sorted(packet.pts for packet in run.packets)
+        numbers = {stamp: number for number, stamp in enumerate(stamps, len(numbered))}
+        numbered += [(numbers[packet.pts], packet) for packet in run.packets]
+        wanted += [numbers[stamp] for stamp in run.shown]
+    delay = max(at - number for at, (number, _) in enumerate(numbered))
+    ticks = max(round(0.04 / float(file.video.time_base)), 1)  # any steady rate will do
     buffer = io.BytesIO()
     with av.open(buffer, "w", "matroska") as writer:
         stream = writer.add_stream_from_template(file.video, opaque=True)
-        ticks = max(round(0.04 / file.video.time_base), 1)  # any steady rate will do
-        for at, source in enumerate(run.packets):
+        for at, (number, source) in enumerate(numbered):
             packet = av.Packet(source)  # the demuxer's own packet may be decoded by PyAV later
-            packet.stream, packet.time_base, packet.is_keyframe = stream, file.video.time_base, source.is_keyframe
-            packet.pts, packet.dts, packet.duration = numbers[source.pts] * ticks, (at - delay) * ticks, ticks
+            packet.stream = stream
+            packet.time_base = file.video.time_base
+            packet.is_keyframe = source.is_keyframe
+            packet.pts = number * ticks
+            packet.dts = (at - delay) * ticks
+            packet.duration = ticks
             writer.mux(packet)
-    return buffer.getvalue(), [numbers[stamp] for stamp in run.shown]
+    return buffer.getvalue(), wanted
 
 
 class DaliDecoder:
     """Raises ImportError without DALI, and RuntimeError for whatever DALI or the hardware refuses."""
 
-    def __init__(self, device: torch.device, canvas: Canvas) -> None:
-        self._device, self._side = device, canvas.height
+    def __init__(self, device: torch.device, canvas: Canvas, to_host: bool = False) -> None:
+        self._device = device
+        self._side = canvas.height
+        self._to_host = to_host
         self._pipeline: Any = self._build()
 
-    def frames(self, clips: Sequence[Packed]) -> list[np.ndarray]:
-        """For each clip, uint8 [frames, 3, side, side] on the host."""
-        runs = [(clip, *run) for clip in clips for run in clip.runs]
-        decoded = (frames for at in range(0, len(runs), BATCH) for frames in self._decode(runs[at : at + BATCH]))
-        return [clip.orientation.apply(np.concatenate([next(decoded) for _ in clip.runs])) for clip in clips]
+    def frames(self, clips: Sequence[Packed]) -> list[Tensor]:
+        """For each clip, uint8 [frames, 3, side, side], on the device unless `to_host`."""
+        return [frames for at in range(0, len(clips), BATCH) for frames in self._decode(clips[at : at + BATCH])]
 
-    def _decode(self, runs: Sequence[tuple[Packed, bytes, list[int]]]) -> list[np.ndarray]:
-        pipeline, self._pipeline = self._pipeline or self._build(), None  # one that has failed cannot run again
-        distinct = [np.unique(np.array(numbers, np.int32), return_inverse=True) for *_, numbers in runs]
+    def _decode(self, clips: Sequence[Packed]) -> list[Tensor]:
+        pipeline = self._pipeline or self._build()
+        self._pipeline = None  # one that has failed cannot run again
+        distinct = [np.unique(np.array(clip.numbers, np.int32), return_inverse=True) for clip in clips]
         with _refusals():
-            (frames,) = pipeline.run(
-                encoded=[np.frombuffer(data, np.uint8) for _, data, _ in runs],
+            (outputs,) = pipeline.run(
+                encoded=[np.frombuffer(clip.video, np.uint8) for clip in clips],
                 numbers=[numbers for numbers, _ in distinct],
-                size=[np.array(clip.size, np.float32) for clip, *_ in runs],
-                colour=[_TO_BT709 if clip.is_bt709 else np.eye(3, dtype=np.float32) for clip, *_ in runs],
+                size=[np.array(clip.size, np.float32) for clip in clips],
+                colour=[_TO_BT709 if clip.is_bt709 else np.eye(3, dtype=np.float32) for clip in clips],
             )
-        self._pipeline, frames = pipeline, frames.as_cpu()
-        return [np.array(frames[at])[repeats] for at, (_, repeats) in enumerate(distinct)]
+            outputs = outputs.as_cpu() if self._to_host else outputs
+            decoded = []
+            for at, (clip, (_, repeats)) in enumerate(zip(clips, distinct, strict=True)):
+                frames = torch.from_dlpack(outputs[at])[repeats.tolist()]  # a copy, as DALI reuses its buffers
+                frames = frames.transpose(-1, -2) if clip.orientation.transposed else frames
+                decoded.append(frames.flip(clip.orientation.flipped_axes))
+        if decoded[0].is_cuda:
+            torch.cuda.current_stream(self._device).synchronize()  # the copies, before DALI has its buffers back
+        self._pipeline = pipeline
+        return decoded
 
     def _build(self) -> Any:
         from nvidia.dali import Pipeline, fn, types  # optional, and slow to import

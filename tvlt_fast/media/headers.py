@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import av
 
 _CROP = re.compile(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.IGNORECASE | re.MULTILINE)
-_H264_IDR = 5
+IDR_CODECS = ("h264", "hevc")
 _logging_lock = threading.Lock()
 
 
@@ -36,14 +36,17 @@ def container_crop(demuxer: Any, stream: Any) -> Crop:
     return Crop(*map(int, found.groups())) if found else Crop()
 
 
-def has_h264_idr(packet: Any) -> bool:
-    """Only such a frame is sure to be a clean start. Other key frames may begin a gradual refresh."""
-    data = bytes(packet)
-    if data.startswith((b"\0\0\1", b"\0\0\0\1")) and re.search(rb"\0\0\x01[\x25\x45\x65]", data):
-        return True
+def has_idr(packet: Any, codec: str) -> bool:
+    """For H.264 and HEVC. Other key frames than these may lean on earlier frames, or begin a gradual refresh."""
+    first_bytes = _first_bytes_of_units(bytes(packet))
+    return any(byte & 31 == 5 if codec == "h264" else byte >> 1 in (19, 20) for byte in first_bytes)
+
+
+def _first_bytes_of_units(data: bytes) -> list[int]:
+    """In MP4 and Matroska each unit has its length before it, and elsewhere a start code."""
+    found = []
     at = 0
-    while at + 4 < len(data):  # in MP4 and Matroska, each unit has its length before it
-        if data[at + 4] & 31 == _H264_IDR:
-            return True
+    while at + 4 < len(data):
+        found.append(data[at + 4])
         at += 4 + int.from_bytes(data[at : at + 4])
-    return False
+    return found if at == len(data) else [unit[0] for unit in re.findall(rb"(?s)\0\0\x01(.)", data)]

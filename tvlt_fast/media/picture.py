@@ -47,8 +47,12 @@ class Orientation:
 
     def apply(self, picture: np.ndarray) -> np.ndarray:
         """For [..., height, width]."""
-        picture = picture.swapaxes(-1, -2) if self.transposed else picture
-        return picture[..., :: -1 if self.bottom_up else 1, :: -1 if self.right_to_left else 1]
+        return np.flip(picture.swapaxes(-1, -2) if self.transposed else picture, self.flipped_axes)
+
+    @property
+    def flipped_axes(self) -> tuple[int, ...]:
+        """After any transposition."""
+        return (-2,) * self.bottom_up + (-1,) * self.right_to_left
 
 
 def scaled_size(file: Container, frame: Any, canvas: Canvas, orientation: Orientation) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from .sound import SAMPLE_RATE
 
 SOUND_PIECE, FRAME_PIECE = 120 * SAMPLE_RATE, 32  # held in memory at once
 JPEG_QUALITY = {"qmin": "3", "qmax": "3", "flags": "+qscale", "global_quality": "354"}  # 3 on FFmpeg's scale
+FrameSource = Callable[[OpenSegment, list[float]], np.ndarray]  # the frames at those times, on the layout's canvas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +30,18 @@ class _TooLoud(Exception):
 
 
 def transcode(
-    segment: OpenSegment, path: Path, layout: Layout, progress: Callable[[], None], speech: np.ndarray | None = None
+    segment: OpenSegment,
+    path: Path,
+    layout: Layout,
+    frames_at: FrameSource,
+    progress: Callable[[], None],
+    speech: np.ndarray | None = None,
 ) -> Stored:
     """`progress` is called after each piece. `speech`, if given, takes the place of the segment's own sound."""
     gain = 1.0
     while True:
         try:
-            seconds, period = _write(segment, path, layout, progress, speech, gain)
+            seconds, period = _write(segment, path, layout, frames_at, progress, speech, gain)
             return Stored(0, path.stat().st_size, seconds, period, gain)
         except _TooLoud as error:
             gain = 0.5 ** math.ceil(math.log2(1.25 * error.args[0]))
@@ -45,6 +51,7 @@ def _write(
     segment: OpenSegment,
     path: Path,
     layout: Layout,
+    frames_at: FrameSource,
     progress: Callable[[], None],
     speech: np.ndarray | None,
     gain: float,
@@ -71,7 +78,7 @@ def _write(
                 writer.write_sound(gain * piece)
                 progress()
         for at in range(0, len(times), FRAME_PIECE):
-            for frame in segment.frames(times[at : at + FRAME_PIECE], layout.canvas):
+            for frame in frames_at(segment, times[at : at + FRAME_PIECE]):
                 writer.write_frame(frame.transpose(1, 2, 0))
             progress()
     return float(seconds), 0.0 if segment.is_still else float(period)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
+from ..data.decoders import Packing
 from ..data.loader import load_batches, load_headers
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
@@ -23,7 +24,9 @@ class Feed:
     step or two ahead, so that its clips are never all in memory. Neither micro-batches nor ranks change them.
     """
 
-    def __init__(self, task: Task, recipe: Recipe, rows: Manifest, ranks: Ranks, first_step: int) -> None:
+    def __init__(
+        self, task: Task, recipe: Recipe, rows: Manifest, ranks: Ranks, first_step: int, decoder: str | Packing = "pyav"
+    ) -> None:
         self._task = task
         self._settings = settings = recipe.training
         self._ranks = ranks
@@ -40,7 +43,7 @@ class Feed:
             training=True,
             workers=workers,
             device=ranks.device,
-            decoder=settings.decoder,
+            decoder=decoder,
         )
         self._headers: Generator[Batch, None, None] | None = None
         if not (self._holds_step or task.counts_every_clip):

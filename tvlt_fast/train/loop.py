@@ -72,7 +72,8 @@ class Loop:
             self.owes_validation = self._saves_at(self.step) and state["validation_loss"] is None
             logger.info("Carrying on from step %d", self.step)
         self.saved_step = self.step
-        self.feed = Feed(task, recipe, training, ranks, self.step)
+        decoder = ranks.by_leader(lambda: folder.settle_decoder(training, ranks))
+        self.feed = Feed(task, recipe, training, ranks, self.step, decoder)
         self.meter = Meter(self.stepper)
         self.signals = StopSignals()
         self.unreadable = Unreadable(self._by_leader(self._open_folder))

@@ -36,8 +36,8 @@ class TrainSettings(Settings):
     device: str = setting("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"), resumable=True)
     workers: int = setting(-1, "loader processes a GPU; -1 shares out the cores", low=-1, high=1024, resumable=True)
     decoder: str = setting(
-        "auto",
-        "auto takes DALI on a GPU if it matches PyAV and is faster",
+        "pyav",
+        "of frames; auto takes DALI on a GPU if it matches PyAV and is faster",
         choices=("auto", "dali", "pyav"),
         resumable=True,
     )

@@ -16,9 +16,11 @@ import pyarrow.compute as pc
 from .. import checksums, files
 from ..checksums import STATE_FILE
 from ..data import fingerprint, splits
+from ..data.decoders import Packing, choose_decoder
 from ..data.manifest import Manifest
 from ..errors import RunError
 from ..models import weights
+from ..ranks import Ranks
 from . import checkpoints, mending
 from .checkpoints import BEST_LINK, WEIGHT_FILES
 from .logs import BOARD_FOLDER, METRICS_FILE, SKIPPED_FILE
@@ -89,6 +91,7 @@ class RunFolder:
         self.run = run
         self._recipe = recipe
         self._manifest = manifest
+        self._decoder = Packing()
 
     def claim(self, workers: int, accept_changed_data: bool) -> Start | None:
         """None if the run has finished."""
@@ -119,8 +122,20 @@ class RunFolder:
             )
         return self._start(checkpoint)
 
+    def settle_decoder(self, rows: Manifest, ranks: Ranks) -> Packing:
+        """The decoders round differently, so a resumed run keeps what it chose, unless it is asked for another."""
+        settings = self._recipe.training
+        record = read_record(self.run) or {}
+        if "dali" in record and record["recipe"]["decoder"] == settings.decoder and weights.checkpoints_of(self.run):
+            self._decoder = Packing(tuple(record["dali"]["codecs"]), record["dali"]["bt709"])
+        else:
+            workers = ranks.loader_workers(settings.workers)
+            self._decoder = choose_decoder(settings.decoder, rows, self._recipe.clips, ranks.device, workers)
+        return self._decoder
+
     def commit(self) -> None:
         record = {"format_version": FORMAT_VERSION, "recipe": self._recipe.fields(), "data": self._rows.fingerprint()}
+        record["dali"] = dataclasses.asdict(self._decoder)
         text = json.dumps(record | {"validation_set": self._validation_set}, indent=2) + "\n"
         if not (self.run / RUN_FILE).exists():  # first, as it claims the other names
             files.write_text(self.run / RUN_FILE, text)
