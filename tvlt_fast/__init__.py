@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .dropin.accelerate import accelerate, accelerated_modules
+    from .dropin.accelerate import accelerate, accelerated_modules, acceleration_report, restore
     from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
     from .media.clip import Clip, load_clip, load_waveform
@@ -24,6 +24,7 @@ __all__ = [
     "WeightsError",
     "accelerate",
     "accelerated_modules",
+    "acceleration_report",
     "embed",
     "evaluate",
     "export",
@@ -32,12 +33,13 @@ __all__ = [
     "load_waveform",
     "predict",
     "reconstruct",
+    "restore",
     "search",
 ]
 
 # Imported on first use: the model then needs no media library, and reading a clip no model.
 _MODULES = {
-    "dropin.accelerate": ("accelerate", "accelerated_modules"),
+    "dropin.accelerate": ("accelerate", "accelerated_modules", "acceleration_report", "restore"),
     "dropin.features": ("hugging_face_audio_features",),
     "errors": ("MediaError", "TvltError", "WeightsError"),
     "media.clip": ("Clip", "load_clip", "load_waveform"),

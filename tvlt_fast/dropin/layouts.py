@@ -1,139 +1,146 @@
-"""Where other projects keep the layers of a pre-norm transformer block, and that block on our ops."""
+"""Where other projects keep the layers of a pre-norm transformer block. A new family is a new entry in LAYOUTS."""
 
 import dataclasses
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
-import tvlt_kernels as ops
-
-from .masks import Keys, even_bounds
+from torch import nn
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Dotted paths from the block."""
+    """Dotted paths from the block. They only say where to look: the probe finds out what the block computes."""
 
     norms: tuple[str, str]
-    qkv: tuple[str, ...]  # one fused layer, or three
+    qkv: tuple[str, ...]  # one fused linear layer, or three
     projection: str
     mlp: tuple[str, str]
     heads: tuple[str, ...]  # the first of these that exists
+    qkv_weight: str = ""  # where it is a bare parameter, in place of `qkv`
     qkv_biases: tuple[str, ...] = ()  # where they are not the layers' own
-    attention_tail: tuple[str, ...] = ()  # modules that a branch goes through, if the block has them
-    mlp_tail: tuple[str, ...] = ()
+    # The rest need not exist in every block.
+    scales: tuple[str, str] = ("", "")  # each branch's layer scale
+    attention_dropouts: tuple[str, ...] = ()  # what a branch then goes through: a module, or a dropout rate
+    mlp_dropouts: tuple[str, ...] = ()
+    batch_first: str = ""  # a flag; where it is false, tokens are [length, batch, width]
+    mask: str = ""  # the parameter of `forward` that hides keys, if not the one after the tokens
+    clamps_fp16: bool = False
 
     @property
     def linears(self) -> tuple[str, ...]:
         return *self.qkv, self.projection, *self.mlp
 
+    @property
+    def dropouts(self) -> tuple[str, ...]:
+        return self.attention_dropouts + self.mlp_dropouts
 
-_HUGGING_FACE_NORMS = "layernorm_before", "layernorm_after"
-LAYOUTS = (
-    Layout(  # timm, and TVLT's authors
-        ("norm1", "norm2"),
-        ("attn.qkv",),
-        "attn.proj",
-        ("mlp.fc1", "mlp.fc2"),
-        ("attn.num_heads", "attn.heads", "num_heads", "heads"),
-        attention_tail=("ls1", "drop_path1", "drop_path"),
-        mlp_tail=("ls2", "drop_path2", "drop_path"),
-    ),
-    Layout(  # transformers 4
-        _HUGGING_FACE_NORMS,
-        tuple(f"attention.attention.{part}" for part in ("query", "key", "value")),
-        "attention.output.dense",
-        ("intermediate.dense", "output.dense"),
-        ("attention.attention.num_attention_heads",),
-        tuple(f"attention.attention.{part}_bias" for part in "qkv"),
-        ("attention.output.dropout",),
-        ("output.dropout",),
-    ),
-    Layout(  # transformers 5
-        _HUGGING_FACE_NORMS,
-        tuple(f"attention.{part}_proj" for part in "qkv"),
-        "attention.o_proj",
-        ("mlp.fc1", "mlp.fc2"),
-        ("attention.num_attention_heads",),
-        attention_tail=("dropout",),
-        mlp_tail=("dropout",),
-    ),
+
+_VIT_4 = Layout(
+    norms=("layernorm_before", "layernorm_after"),
+    qkv=("attention.attention.query", "attention.attention.key", "attention.attention.value"),
+    projection="attention.output.dense",
+    mlp=("intermediate.dense", "output.dense"),
+    heads=("attention.attention.num_attention_heads",),
+    qkv_biases=("attention.attention.q_bias", "attention.attention.k_bias", "attention.attention.v_bias"),
+    attention_dropouts=("attention.output.dropout",),
+    mlp_dropouts=("output.dropout",),
 )
+_VIT_5 = Layout(
+    norms=("layernorm_before", "layernorm_after"),
+    qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+    projection="attention.o_proj",
+    mlp=("mlp.fc1", "mlp.fc2"),
+    heads=("attention.num_attention_heads",),
+    attention_dropouts=("dropout",),
+    mlp_dropouts=("dropout",),
+)
+_DINOV2: dict[str, Any] = {
+    "norms": ("norm1", "norm2"),
+    "mlp": ("mlp.fc1", "mlp.fc2"),
+    "scales": ("layer_scale1.lambda1", "layer_scale2.lambda1"),
+    "attention_dropouts": ("attention.output.dropout", "drop_path"),
+    "mlp_dropouts": ("drop_path",),
+}
+_CLIP = Layout(
+    norms=("layer_norm1", "layer_norm2"),
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    projection="self_attn.out_proj",
+    mlp=("mlp.fc1", "mlp.fc2"),
+    heads=("self_attn.num_heads",),
+)
+
+LAYOUTS = {
+    "timm's ViT": Layout(  # and TVLT's authors' code
+        norms=("norm1", "norm2"),
+        qkv=("attn.qkv",),
+        projection="attn.proj",
+        mlp=("mlp.fc1", "mlp.fc2"),
+        heads=("attn.num_heads", "attn.heads", "num_heads", "heads"),
+        scales=("ls1.gamma", "ls2.gamma"),
+        attention_dropouts=("attn.proj_drop", "drop_path1", "drop_path"),
+        mlp_dropouts=("mlp.drop2", "drop_path2", "drop_path"),
+    ),
+    "ViT in transformers 4": _VIT_4,
+    "ViT in transformers 5": _VIT_5,
+    "DINOv2 in transformers 4": dataclasses.replace(_VIT_4, **_DINOV2),
+    "DINOv2 in transformers 5": dataclasses.replace(_VIT_5, **_DINOV2),
+    "CLIP": _CLIP,  # and SigLIP
+    "Whisper's encoder": dataclasses.replace(
+        _CLIP,
+        norms=("self_attn_layer_norm", "final_layer_norm"),
+        mlp=("fc1", "fc2"),
+        attention_dropouts=("dropout",),
+        mlp_dropouts=("dropout",),
+        clamps_fp16=True,
+    ),
+    "nn.TransformerEncoderLayer": Layout(
+        norms=("norm1", "norm2"),
+        qkv=(),
+        qkv_weight="self_attn.in_proj_weight",
+        qkv_biases=("self_attn.in_proj_bias",),
+        projection="self_attn.out_proj",
+        mlp=("linear1", "linear2"),
+        heads=("self_attn.num_heads",),
+        attention_dropouts=("dropout1",),
+        mlp_dropouts=("dropout2",),
+        batch_first="self_attn.batch_first",
+        mask="src_key_padding_mask",
+    ),
+    "torchvision's ViT": Layout(
+        norms=("ln_1", "ln_2"),
+        qkv=(),
+        qkv_weight="self_attention.in_proj_weight",
+        qkv_biases=("self_attention.in_proj_bias",),
+        projection="self_attention.out_proj",
+        mlp=("mlp.0", "mlp.3"),
+        heads=("self_attention.num_heads",),
+        attention_dropouts=("dropout",),
+        mlp_dropouts=("mlp.4",),
+    ),
+}
 
 
 def find(block: nn.Module, path: str) -> Any:
+    """What is at `path`, or None."""
+    if not path:
+        return None
     found: Any = block
     for name in path.split("."):
         found = getattr(found, name, None)
     return found
 
 
-def layout_of(block: nn.Module) -> Layout | None:
-    return next(
-        (each for each in LAYOUTS if all(find(block, path) is not None for path in each.norms + each.linears)), None
-    )
+def missing_parts(block: nn.Module, layout: Layout) -> list[str]:
+    paths = *layout.norms, *layout.linears, layout.qkv_weight
+    return [path for path in paths if path and find(block, path) is None]
 
 
 def head_count(block: nn.Module, layout: Layout) -> int | None:
-    return next((heads for path in layout.heads if isinstance(heads := find(block, path), int)), None)
+    for path in layout.heads:
+        heads = find(block, path)
+        if isinstance(heads, int):
+            return heads
+    return None
 
 
-def run_block(block: nn.Module, layout: Layout, x: Tensor, keys: Keys | None) -> Tensor:
-    """`x` is [batch, length, width]. Masked tokens are still queries, as in the original."""
-    first_norm, second_norm = (find(block, path) for path in layout.norms)
-    up, down = (find(block, path) for path in layout.mlp)
-    projection, (batch, length, _) = find(block, layout.projection), x.shape
-
-    stream, normed = _add_norm(x.flatten(0, 1), None, None, first_norm)
-    weight, bias = _qkv(block, layout)
-    heads = head_count(block, layout) or 1
-    if keys is None:
-        bounds = even_bounds(batch, length, x.device)
-        mixed = ops.attention(F.linear(normed, weight, bias).unflatten(1, (3, heads, -1)), bounds, length)
-    else:
-        sizes = [len(weight) // 3, 2 * len(weight) // 3]
-        (q_weight, kv_weight), (q_bias, kv_bias) = weight.split(sizes), bias.split(sizes)
-        queries = F.linear(normed, q_weight, q_bias).unflatten(1, (heads, -1))
-        kv = F.linear(normed.index_select(0, keys.order), kv_weight, kv_bias).unflatten(1, (2, heads, -1))
-        mixed = ops.subset_attention(queries, keys.cu_queries, length, kv, keys.cu_keys, length)
-
-    branch = _through(block, layout.attention_tail, F.linear(mixed.flatten(1), projection.weight), projection.bias, x)
-    stream, normed = _add_norm(stream, *branch, second_norm)
-    hidden = ops.mlp(normed, up.weight, _or_zeros(up.bias, up.weight), down.weight)
-    last, last_bias = _through(block, layout.mlp_tail, hidden, down.bias, x)
-    return (stream + last if last_bias is None else (stream + last).add_(last_bias)).view(x.shape)
-
-
-def _or_zeros(bias: Tensor | None, weight: Tensor) -> Tensor:
-    return weight.new_zeros(len(weight)) if bias is None else bias
-
-
-def _qkv(block: nn.Module, layout: Layout) -> tuple[Tensor, Tensor]:
-    layers = [find(block, path) for path in layout.qkv]
-    apart = [find(block, path) for path in layout.qkv_biases] or [None] * len(layers)
-    biases = [
-        _or_zeros(each.bias if own is None else own, each.weight) for each, own in zip(layers, apart, strict=True)
-    ]
-    if len(layers) == 1:
-        return layers[0].weight, biases[0]
-    return torch.cat([each.weight for each in layers]), torch.cat(biases)
-
-
-def _add_norm(stream: Tensor, branch: Tensor | None, bias: Tensor | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-    stream = stream if branch is None else stream.to(torch.promote_types(stream.dtype, branch.dtype))
-    return ops.add_layer_norm(stream, branch, bias, norm.weight, _or_zeros(norm.bias, norm.weight), norm.eps)
-
-
-def _through(
-    block: nn.Module, tail: tuple[str, ...], branch: Tensor, bias: Tensor | None, x: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """The branch and any bias that is still to be added, after the block's own dropout, scale or stochastic depth."""
-    for path in tail:
-        module = find(block, path)
-        is_idle = type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.training and module.p))
-        if module is not None and not is_idle:
-            branch = branch if bias is None else branch + bias.to(branch.dtype)
-            branch, bias = module(branch.view(x.shape)).flatten(0, 1), None
-    return branch, bias
+def is_batch_first(block: nn.Module, layout: Layout) -> bool:
+    return not layout.batch_first or bool(find(block, layout.batch_first))

@@ -1,83 +1,103 @@
-"""A padded batch's key mask, holes and all, as packed sequences of a size that is known in advance.
+"""The ways in which other projects spell an attention mask, and which keys a given mask keeps."""
 
-Each row becomes two sequences: its kept keys with all its queries, then its masked keys with none.
-"""
-
-import functools
+import weakref
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from tvlt_kernels.tensors import check_values
+from .attention import Keys, pack_keys
 
-FLAGS, BOOLEAN, ADDITIVE = "flags", "boolean", "additive"  # [batch, length]; the others are [batch, 1, 1, length]
-INEXACT = "the mask does more than hide keys, or hides all of a row's keys"
-
-
-class Keys(NamedTuple):
-    order: Tensor  # of the flattened tokens
-    cu_keys: Tensor
-    cu_queries: Tensor
+ROWS, KEYS, PAIRS = "[batch, length]", "[batch, 1, 1, length]", "[batch, 1, length, length]"
+KEEPS, HIDES, ADDS = "true keeps", "true hides", "added to the scores"
+HIDDEN = -9e3  # BERT's -10,000, as bf16 rounds it, and anything lower leaves a key no weight
 
 
-_last_read = WeakTensorKeyDictionary()  # every block of a model is given the same mask
+class MaskKind(NamedTuple):
+    shape: str
+    dtype: torch.dtype  # bool, or the widest of its sort
+    meaning: str
 
 
-def even_bounds(batch: int, length: int, device: torch.device) -> Tensor:
-    """The `cu_seqlens` of a batch without a mask. Attention checks each such tensor only once, so they are kept."""
-    return (_even_bounds if torch.compiler.is_compiling() else _kept_bounds)(batch, length, device)
+KINDS = (
+    MaskKind(ROWS, torch.bool, KEEPS),
+    MaskKind(ROWS, torch.int64, KEEPS),
+    MaskKind(ROWS, torch.float64, KEEPS),
+    MaskKind(ROWS, torch.bool, HIDES),
+    MaskKind(ROWS, torch.float64, ADDS),
+    MaskKind(KEYS, torch.bool, KEEPS),
+    MaskKind(KEYS, torch.float64, ADDS),
+    MaskKind(PAIRS, torch.bool, KEEPS),
+    MaskKind(PAIRS, torch.float64, ADDS),
+)
 
 
-def _even_bounds(batch: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=device)
+class Reading(NamedTuple):
+    only_hides_keys: bool  # the same ones from every query, and never all of a row's
+    keys: Keys | None  # None if it hides none
 
 
-_kept_bounds = functools.cache(torch.inference_mode(False)(_even_bounds))  # a later call may be for training
+# Every block of a model is given the same mask, though activation checkpointing passes each a new alias of it.
+_readings: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple, Reading]] = weakref.WeakKeyDictionary()
 
 
-def kind_of(mask: object, x: Tensor) -> str | None:
-    if not isinstance(mask, Tensor) or mask.requires_grad or mask.device != x.device:
+def kind_of(mask: object, kinds: tuple[MaskKind, ...], batch: int, length: int) -> MaskKind | None:
+    if not isinstance(mask, Tensor) or mask.requires_grad:
         return None
-    if mask.shape == (x.shape[0], 1, 1, x.shape[1]):
-        return BOOLEAN if mask.dtype == torch.bool else ADDITIVE if mask.is_floating_point() else None
-    return FLAGS if mask.shape == x.shape[:2] else None
+    dtype = torch.bool if mask.dtype == torch.bool else torch.float64 if mask.is_floating_point() else torch.int64
+    shapes = {ROWS: (batch, length), KEYS: (batch, 1, 1, length), PAIRS: (batch, 1, length, length)}
+    for kind in kinds:
+        if kind.dtype == dtype and mask.shape == shapes[kind.shape]:
+            return kind
+    return None
 
 
-def as_kind(kept: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    if kind == ADDITIVE:
-        return (~kept[:, None, None]).to(dtype) * torch.finfo(dtype).min
-    return kept if kind == FLAGS else kept[:, None, None]
+def spell(kept: Tensor, kind: MaskKind) -> Tensor:
+    """`kept`, [batch, length], as a mask of this kind."""
+    if kind.shape != ROWS:
+        kept = kept[:, None, None].repeat(1, 1, kept.shape[1] if kind.shape == PAIRS else 1, 1)
+    if kind.meaning == ADDS:
+        return (~kept).to(kind.dtype) * torch.finfo(kind.dtype).min
+    return (kept if kind.meaning == KEEPS else ~kept).to(kind.dtype)
 
 
-def read_mask(mask: Tensor, kind: str) -> Keys | None:
-    """None if the mask is INEXACT. Where that cannot be waited for, as in a compiled graph, it is an error."""
-    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-        kept, is_exact = _kept(mask, kind)
-        check_values(is_exact, f"tvlt_fast.accelerate: {INEXACT}, which needs eager mode")
-        return _keys(kept)
-    # An inference tensor does not count its changes, so it is read every time.
-    state = object() if mask.is_inference() else (mask._version, torch.is_inference_mode_enabled())
-    if _last_read.get(mask, (None,))[0] != state:
-        kept, is_exact = _kept(mask, kind)
-        _last_read[mask] = state, _keys(kept) if is_exact else None
-    return _last_read[mask][1]
+def for_sdpa(mask: Tensor, kind: MaskKind) -> Tensor:
+    mask = mask[:, None, None] if kind.shape == ROWS else mask
+    return mask if kind.meaning == ADDS else mask.bool() if kind.meaning == KEEPS else ~mask
 
 
-def _kept(mask: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    mask = mask.flatten(1)
-    kept, hidden = (mask == 0, mask <= torch.finfo(mask.dtype).min / 2) if kind == ADDITIVE else (mask == 1, mask == 0)
-    return kept, (kept | hidden).all() & kept.any(1).all()
+def in_graph(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _keys(kept: Tensor) -> Keys:
-    batch, length = kept.shape
-    starts = torch.arange(batch, device=kept.device) * length
-    order = (~kept).to(torch.uint8).argsort(dim=1, stable=True) + starts[:, None]
-    cu_keys, cu_queries = (
-        F.pad(torch.stack([middle, starts + length], 1).flatten(), (1, 0)).int()
-        for middle in (starts + kept.sum(1), starts + length)
-    )
-    return Keys(order.flatten(), cu_keys, cu_queries)
+def waits(mask: Tensor) -> bool:
+    """Whether reading it makes the host wait for a device."""
+    return not mask.is_cpu
+
+
+def is_readable(mask: Tensor) -> bool:
+    """Not in a graph, nor where every block would have to wait: an inference tensor does not count its changes."""
+    return not in_graph(mask) and not (waits(mask) and mask.is_inference())
+
+
+def read(mask: Tensor, kind: MaskKind) -> Reading:
+    if not waits(mask):
+        return _read(mask, kind)
+    storage = mask.untyped_storage()
+    view = mask.storage_offset(), mask.shape, mask.stride(), mask.dtype
+    state = view, kind, mask._version, torch.is_inference_mode_enabled()
+    if storage not in _readings or _readings[storage][0] != state:
+        _readings[storage] = state, _read(mask, kind)
+    return _readings[storage][1]
+
+
+def _read(mask: Tensor, kind: MaskKind) -> Reading:
+    by_query = mask[:, None] if kind.shape == ROWS else mask[:, 0]
+    row = by_query[:, 0]
+    kept = row == (1 if kind.meaning == KEEPS else 0)
+    hidden = row <= HIDDEN if kind.meaning == ADDS else row == (0 if kind.meaning == KEEPS else 1)
+    only_hides_keys = (kept | hidden).all() & kept.any(1).all()
+    if by_query.shape[1] > 1 and by_query.stride(1) != 0:
+        only_hides_keys &= (by_query == row[:, None]).all()
+    is_key_mask, keeps_all = torch.stack([only_hides_keys, kept.all()]).tolist()
+    return Reading(is_key_mask, pack_keys(kept) if is_key_mask and not keeps_all else None)

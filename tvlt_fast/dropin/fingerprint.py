@@ -1,0 +1,164 @@
+"""Everything that decides what a block computes, bar its weights' values. It is taken on every call.
+
+torch.compile traces this code too, and so guards on all that it reads.
+"""
+
+import functools
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from .block import is_plain_linear
+from .layouts import LAYOUTS, Layout
+
+STATUS = "_tvlt_status"  # the one attribute that `accelerate` adds to a block
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {
+    STATUS,
+    "forward",
+    "_compiled_call_impl",
+    "gradient_checkpointing",
+    "_gradient_checkpointing_func",
+    "_former_parameters",  # of DataParallel's replicas
+}
+_SCALARS = frozenset([bool, int, float, str, type(None), torch.dtype])
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, type
+
+
+def fingerprint(block: nn.Module, layout_name: str) -> tuple:
+    layout = LAYOUTS[layout_name]
+    entries: list = [layout_name]
+    kinds = {}
+    for path, module, is_ours_to_call in parts(block, layout):
+        if is_ours_to_call:
+            entries.append((path, type(module), called_sizes(module)))
+            continue
+        values = [(name, _frozen(value)) for name, value in settings(module).items()]
+        if path in layout.dropouts:  # we call these, so their rates may differ from block to block and step to step
+            values = [(name, value > 0 if type(value) is float else value) for name, value in values]
+        shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors(module).items()]
+        kind = type(module) if path else getattr(module, "_tvlt_original", type(module))
+        kinds[kind] = None
+        if "config" in vars(module):
+            values.append(("attention", _attention_function(module.config)))
+        entries.append((path, kind, tuple(values), tuple(shapes), bool(path) and is_watched(module)))
+    return tuple(entries + [_code(kind) for kind in kinds])
+
+
+def parts(module: nn.Module, layout: Layout, path: str = "") -> list[tuple[str, nn.Module, bool]]:
+    """A block and its modules, each with its path and whether it is a layer that we call and do not look into."""
+    if is_called(path, module, layout):
+        return [(path, module, True)]
+    found = [(path, module, False)]
+    for name, child in module._modules.items():
+        if child is not None:
+            found += parts(child, layout, f"{path}.{name}" if path else name)
+    return found
+
+
+def is_called(path: str, module: nn.Module, layout: Layout) -> bool:
+    return path in layout.linears and not is_plain_linear(module)
+
+
+def called_sizes(layer: nn.Module) -> tuple[Any, Any]:
+    return getattr(layer, "in_features", None), getattr(layer, "out_features", None)
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    return {name: vars(module)[name] for name in sorted(vars(module).keys() - _BOOKKEEPING)}
+
+
+def tensors(module: nn.Module) -> dict[str, Tensor]:
+    if not (module._parameters or module._buffers):
+        return {}
+    held = *module._parameters.items(), *module._buffers.items()
+    return {name: tensor for name, tensor in held if tensor is not None}
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether someone would miss its being called: it has a hook, or a `forward` of its own."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if module._forward_hooks and not _records_nothing(module):
+        return True
+    return "forward" in vars(module) and not is_own_forward(module, vars(module)["forward"])
+
+
+def is_own_forward(module: nn.Module, forward: object) -> bool:
+    """transformers 4 leaves the bound method behind as an attribute, once it has recorded a module's outputs."""
+    return getattr(forward, "__func__", None) is type(module).forward and getattr(forward, "__self__", None) is module
+
+
+def _records_nothing(module: nn.Module) -> bool:
+    """Once asked for hidden states, transformers 5 keeps hooks for attention maps too. SDPA gives them none."""
+    recorder = "transformers.utils.output_capturing"
+    return (
+        hasattr(module, "is_causal")
+        and getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
+        and all(getattr(hook, "__module__", None) == recorder for hook in module._forward_hooks.values())
+    )
+
+
+def _frozen(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        # torch.compile may have made a number symbolic.
+        return guard_scalar(value) if type(value) in (int, float) and torch.compiler.is_compiling() else value
+    if isinstance(value, Tensor):
+        return tuple(value.shape)
+    if isinstance(value, (tuple, list)):
+        return tuple([_frozen(item) for item in value])
+    if isinstance(value, dict):
+        return tuple([_frozen(item) for item in value.values()])
+    if isinstance(value, _FUNCTIONS):
+        return value
+    if isinstance(value, types.MethodType):
+        return value.__func__
+    if isinstance(value, functools.partial):
+        return _frozen((value.func, value.args, value.keywords))
+    if isinstance(value, set) or not hasattr(value, "__dict__"):
+        return type(value)
+    # Such as a configuration. What it holds in turn, like a thousand class names, is not looked into.
+    return tuple([(name, _frozen(item)) for name, item in vars(value).items() if type(item) in _SCALARS])
+
+
+def _attention_function(config: object) -> object:
+    """transformers looks it up by name at every call, in a table that users may change."""
+    table = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
+    return _frozen(table.get(getattr(config, "_attn_implementation", None)))
+
+
+def _code(kind: type) -> tuple:
+    """The methods, class attributes and global functions that a class has at the moment."""
+    members, functions = _names(kind)
+    return (
+        tuple([_frozen(getattr(kind, name, None)) for name in members]),
+        tuple([getattr(sys.modules[module], name, None) for module, name in functions]),
+    )
+
+
+@torch.compiler.assume_constant_result
+def _names(kind: type) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
+    return _find_names(kind)
+
+
+@functools.cache
+def _find_names(kind: type) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
+    """What `forward` names, directly or through other methods: in its class, and among its file's functions."""
+    members, functions = ["forward"], []
+    for member in members:  # the list grows as it is read
+        for base in kind.__mro__:
+            method = vars(base).get(member) if base is not nn.Module else None
+            method = getattr(method, "__func__", method)
+            while isinstance(method, types.FunctionType):
+                home = method.__globals__.get("__name__", "")
+                for name in method.__code__.co_names:
+                    if hasattr(kind, name) and not hasattr(nn.Module, name) and name not in members:
+                        members.append(name)
+                    if isinstance(getattr(sys.modules.get(home), name, None), types.FunctionType):
+                        functions.append((home, name))
+                method = getattr(method, "__wrapped__", None)
+    return tuple(members), tuple(dict.fromkeys(functions))
