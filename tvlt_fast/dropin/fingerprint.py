@@ -32,7 +32,7 @@ _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, type
 def fingerprint(block: nn.Module, layout_name: str) -> tuple:
     layout = LAYOUTS[layout_name]
     entries: list = [layout_name]
-    kinds = {}
+    kinds: dict[type, None] = {}
     for path, module, is_ours_to_call in parts(block, layout):
         if is_ours_to_call:
             entries.append((path, type(module), called_sizes(module)))

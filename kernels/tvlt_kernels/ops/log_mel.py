@@ -8,7 +8,7 @@ from ..backend.choice import run
 from ..backend.op import Backend, Draw, Op, Problem, Variant, define
 from ..device_code import log_mel as kernels
 from ..device_code.launch import divide_up
-from ..mel import FFT_SIZE, HOP, STYLES, Style
+from ..mel import FFT_SIZE, HOP, STYLES, Style, frame_counts
 from ..tensors import INTEGERS, Lengths, check_tensor, check_values, host_lengths, to_device, widened
 from .log_mel_reference import reference
 
@@ -41,11 +41,10 @@ def log_mel(waveforms: Tensor, lengths: Lengths | None = None, style: str = "tvl
         mel = reference(waveforms, on_device, style)
     else:
         mel = run(OP, _variant(settings), waveforms.device, waveforms.dtype, waveforms, on_device, style)
-    last = int(settings.keeps_last_frame)
-    if settings.fill != -1 or not last:
-        frames = torch.arange(samples // settings.hop + last, device=mel.device)[:, None]
-        mel = mel[:, : len(frames)].where(frames < on_device[:, None, None] // settings.hop + last, settings.fill)
-    return mel, lengths // settings.hop + last
+    if settings.fill is not None and (settings.fill != -1 or not settings.keeps_last_frame):
+        frames = torch.arange(samples // settings.hop + settings.keeps_last_frame, device=mel.device)[:, None]
+        mel = mel[:, : len(frames)].where(frames < frame_counts(on_device, settings)[:, None, None], settings.fill)
+    return mel, frame_counts(lengths, settings)
 
 
 def _cannot_wait() -> bool:
@@ -54,7 +53,7 @@ def _cannot_wait() -> bool:
 
 def _variant(style: Style) -> Variant:
     """The kernel is the same for every style that it takes, but each is tried on its own."""
-    return (style.fft_size,) if style.reflects else ()
+    return (style.fft_size,) if style.reflects or style.fft_size != FFT_SIZE else ()
 
 
 def _needs_fft_size(problem: Problem) -> str | None:
