@@ -146,6 +146,7 @@ def test_vqa_as_published(tmp_path, version):
         (["Test_256/cat/a.mp4", "training set/cat/b.mp4"], [("cat", "test"), ("cat", "train")]),
         (["test/cat/a.mp4", "val/dog/b.mp4"], [("cat", "test"), ("dog", "val")]),
         (["unzipped/test/cat/a.mp4", "unzipped/train/dog/b.mp4"], [("cat", "test"), ("dog", "train")]),
+        (["a/1.mp4", "a/2.mp4", "b/test/3.mp4", "b/train/4.mp4"], [("a", None)] * 2 + [("b", None)] * 2),
         (["cat/test/a.mp4", "dog/train/b.mp4"], [("cat", "test"), ("dog", "train")]),
     ],
 )

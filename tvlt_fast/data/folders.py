@@ -1,5 +1,7 @@
 """A folder as a table: its media, with the splits and classes that its subfolders name."""
 
+import collections
+import itertools
 import logging
 import os
 import re
@@ -18,9 +20,9 @@ logger = logging.getLogger("tvlt_fast")
 def list_folder(folder: Path) -> dict[str, list]:
     """The columns: video, and split and label where the folders give them."""
     paths = _media_below(folder)
-    folders = sorted({os.path.dirname(path) for path in paths})
+    folders = collections.Counter(map(os.path.dirname, paths))
     parts = {name: name.split("/") if name else [] for name in folders}
-    depth = _split_depth(list(parts.values()))
+    depth = _split_depth(list(parts.values()), list(folders.values()))
     columns: dict[str, list] = {"video": paths}
     if depth is not None:
         splits = {name: split_named(own[depth]) if len(own) > depth else None for name, own in parts.items()}
@@ -60,11 +62,12 @@ def _media_below(folder: Path) -> list[str]:
     return sorted(videos + [path for path in others if path.lower().endswith(ANIMATION_SUFFIXES)])
 
 
-def _split_depth(folders: list[list[str]]) -> int | None:
+def _split_depth(folders: list[list[str]], sizes: list[int]) -> int | None:
     """How far down the splits' folders lie. One of them by itself among others is a class: train, bus and car."""
     for depth in range(MAX_SPLIT_DEPTH):
-        splits = {split_named(parts[depth]) for parts in folders if len(parts) > depth}
-        if len(splits - {None}) > 1:
+        named = [split_named(parts[depth]) if len(parts) > depth else None for parts in folders]
+        holds_most = 2 * sum(itertools.compress(sizes, named)) > sum(sizes)  # or they are of one dataset among many
+        if len(set(named) - {None}) > 1 and (depth == 0 or holds_most):
             return depth
     splits = {split_named(parts[0]) for parts in folders if parts}
     if splits and None not in splits:

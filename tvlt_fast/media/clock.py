@@ -67,17 +67,22 @@ class Splices:
             yield packet
 
 
-def find_splices(demuxer: Any, streams: list[Any], size: int) -> Splices | None:
-    """None if the file has one clock. The first of `streams` sets the pace. Moves the demuxer."""
+def find_splices(demuxer: Any, streams: list[Any], size: int, may_jump: bool) -> Splices | None:
+    """None if the file has one clock. The first of `streams` sets the pace. Moves the demuxer.
+
+    Unless its clock `may_jump`, a step forward is only a pause.
+    """
     main = streams[0]
-    if _looks_steady(demuxer, main, size):
+    if _looks_steady(demuxer, main, size, may_jump):
         return None
     demuxer.seek(0, unsupported_byte_offset=True)
     spans = _read_spans(demuxer, streams)
     leading = spans.get(main.index, [])
     following = [span for index, own in spans.items() if index != main.index for span in own]
     for before, span in itertools.pairwise(leading):
-        is_pause = span.is_after_gap and any(_plays_through(other, before, span) for other in following)
+        is_pause = span.is_after_gap and (
+            not may_jump or any(_plays_through(sound, before, span) for sound in following)
+        )
         span.shift = before.shift if is_pause else before.shift + before.end - span.start
     if not any(span.shift for span in leading):
         return None
@@ -92,7 +97,7 @@ def _plays_through(sound: Span, before: Span, after: Span) -> bool:
     return is_there and sound.start < (before.end + after.start) / 2 < sound.end
 
 
-def _looks_steady(demuxer: Any, stream: Any, size: int) -> bool:
+def _looks_steady(demuxer: Any, stream: Any, size: int, may_jump: bool) -> bool:
     """Whether time rises with the place in the file, at a few dozen places: a long recording is not read whole."""
     if size < SMALL_FILE:
         return False
@@ -107,7 +112,7 @@ def _looks_steady(demuxer: Any, stream: Any, size: int) -> bool:
     if len(steps) < 4 or any(seconds < -MAX_STEP_BACK for _, seconds in steps):
         return False
     usual_pace = statistics.median(seconds / length for length, seconds in steps)
-    return all(seconds < MAX_STEP_FORWARD + 4 * usual_pace * length for length, seconds in steps)
+    return not may_jump or all(seconds < MAX_STEP_FORWARD + 4 * usual_pace * length for length, seconds in steps)
 
 
 def _probe(demuxer: Any, stream: Any, byte: int) -> tuple[int, float] | None:

@@ -200,7 +200,7 @@ class Container:
         if not notes.is_probed:
             _ = self.origin  # read before the demuxer moves
             _read_only(self.av, self._streams)
-            notes.splices = clock.find_splices(self.av, self._streams, self.size)
+            notes.splices = clock.find_splices(self.av, self._streams, self.size, may_jump=self.format in SPLICED)
             notes.is_probed = True
         if notes.splices and self.format not in SPLICED:
             raise self._restart_error()

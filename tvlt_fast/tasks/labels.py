@@ -21,7 +21,7 @@ def label_name(value: object) -> str:
 
 def label_key(name: str) -> str:
     """The same for spellings that differ only in case, spacing, Unicode form or a spreadsheet's trailing .0."""
-    name = " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
 
 
