@@ -54,7 +54,7 @@ def test_only_bad_rows_and_validation_rows_may_change(begun, clips, tmp_path, na
         assert snapshot(folder) == before
     if name != "other data":
         said = train(data, folder / "run", 2, *["--accept-changed-data"] * bool(objection))
-        assert "Carrying on with changed rows" in said
+        assert "Accepting changed rows" in said
         assert [row["step"] for row in metrics(folder / "run")] == [1, 2]
         assert "changed rows" not in train(data, folder / "run", 3)
 

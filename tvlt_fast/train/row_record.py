@@ -85,7 +85,8 @@ class RowRecord:
 
     @property
     def present(self) -> pa.Table:
-        return self.rows("train", "val", "test")
+        former = pc.sum(pc.equal(self.table["split"], FORMERLY_TRAINED)).as_py()
+        return self.table.slice(0, len(self.table) - former)
 
     def fingerprint(self) -> str:
         return fingerprint.fingerprint(self.present["key"].to_numpy())

@@ -140,6 +140,7 @@ class RunFolder:
         if not (self.run / RUN_FILE).exists():  # first, as it claims the other names
             files.write_text(self.run / RUN_FILE, text)
         self._rows.write(self.run)
+        del self._rows  # gigabytes, for ten million rows
         files.write_text(self.run / RUN_FILE, text)
 
     def publish(self, checkpoint: Path) -> None:
@@ -193,7 +194,7 @@ class RunFolder:
                 "or pass --accept-changed-data"
             )
         if stored or problem:
-            logger.warning("Carrying on with changed rows: %s", change)
+            logger.warning("Accepting changed rows: %s", change)
         if problem or (old and old.rows("val")["key"] != new.rows("val")["key"]):
             self._validation_set += 1
         return new
