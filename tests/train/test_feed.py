@@ -16,9 +16,7 @@ from tests.train.support import QUICK, cli, finish, metrics, start, train_argume
 from tvlt_fast import Tvlt
 from tvlt_fast.batch import Needs
 from tvlt_fast.data import reader
-from tvlt_fast.data.loader import load_headers
 from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.sampling import share_out
 from tvlt_fast.data.source import open_source
 from tvlt_fast.train import feed
 
@@ -48,8 +46,7 @@ def test_headers_foretell_the_decoded_clips(ragged, tmp_path, monkeypatch, needs
     decoded = list(batches(ragged, 24, needs=needs))
     if prepared:
         monkeypatch.setattr(reader, "open_row", None)  # the index is enough
-    spans = share_out(range(24), 0, 1, 4)
-    headers = load_headers(open_source(ragged), spans, SETTINGS, needs, seed=0, training=True, workers=0)
+    headers = batches(ragged, 24, needs=needs, headers_only=True)
     for foretold, batch in zip(headers, decoded, strict=True):
         assert foretold.clips == [dataclasses.replace(clip, speech=()) for clip in batch.clips]
         assert foretold.frame_counts == batch.frame_counts
@@ -77,7 +74,7 @@ def test_a_streamed_step_is_the_step_held_whole(ragged, tmp_path, monkeypatch, r
 
 def test_a_file_whose_header_misleads_leaves_the_update_independent_of_the_split(ragged, tmp_path):
     path = write_video(tmp_path / "not-numbers.mov", 1, audio="pcm_f32le", sound=lambda times: times * np.nan)
-    (headers,) = load_headers(open_source(path), [range(1)], SETTINGS, seed=0, training=False, workers=0)
+    (headers,) = batches(path, 1, headers_only=True)
     assert headers.skipped == []
     manifest = write_manifest(tmp_path / "m.csv", [*rows_of(ragged), {"video": path}])
     cli(*train_arguments(manifest, tmp_path / "one", **LARGE))

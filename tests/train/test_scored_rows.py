@@ -101,3 +101,4 @@ def test_every_score_of_a_pair_comes_from_the_head_that_retrieval_trains(clips, 
     expected = torch.tensor([answer["match_probability"]]).logit()
     clip = tvlt_fast.load_clip(clips.with_name("000.mp4"), 0, 1, 1)
     torch.testing.assert_close(model.match(clip.frames[None], *log_mel(clip.waveform[None])), expected)
+    torch.testing.assert_close(tvlt_fast.Predictor(model)(clip.frames, clip.waveform), expected)

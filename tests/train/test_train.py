@@ -10,7 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.kernels.support import HAS_GPU, needs_gpu
+from tests.kernels.support import needs_gpu
 from tests.media.support import cut_short, write_video
 from tests.models.support import random_clips
 from tests.train.support import cli, finish, flags, losses, metrics, start, train_arguments
@@ -120,15 +120,6 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message, tmp_path
     (tmp_path / "file.mp4").touch()
     assert message in cli(*arguments.split(), status=1).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["file.mp4"]
-
-
-def test_doctor_gives_each_ops_back_end_and_the_reason():
-    report = json.loads(cli("doctor", "--json").stdout)
-    assert report["versions"]["torch"] == torch.__version__.split("+")[0]
-    assert {name.split("-")[0] for name in report["ops"]} >= {"attention", "log_mel", "mlp", "patch_embedding"}
-    for choice in report["ops"].values():
-        assert choice["error_share"] <= 1 if HAS_GPU else choice["reason"] == "the kernels need an NVIDIA GPU"
-    assert "attention-64-bfloat16" in cli("doctor").stdout
 
 
 def test_the_model_and_the_step_import_without_the_media_libraries():

@@ -27,14 +27,16 @@ def load_batches(
     device: torch.device,
     shuffled: bool = True,
     decoder: str | Packing = "pyav",
+    headers_only: bool = False,
 ) -> Generator[Batch, None, None]:
     """A batch for each span of positions (see sampling.py). 0 workers decodes in this process.
 
     `decoder` is a name, or what `choose_decoder` made of one. Frames are on the host, unless DALI decoded them.
+    With `headers_only`, the batches have only what the files' headers or the shards' index tell: no pixels, no sound.
     """
     check_serves(manifest, settings)
     packing = choose_decoder(decoder, manifest, settings, device, workers) if isinstance(decoder, str) else decoder
-    reader = Reader(manifest, settings, needs, seed, training, Workers(workers))
+    reader = Reader(manifest, settings, needs, seed, training, Workers(workers), headers_only)
     dali = BesideTheStep(packing, reader, device) if packing else None
     jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
     # Lazy, so that jobs stop asking for packets once DALI is given up.
@@ -42,19 +44,3 @@ def load_batches(
     reads = reader.workers.map(lambda order: reader.read(*order), orders, pin_memory=device.type == "cuda")
     with contextlib.closing(reads):
         yield from dali.batches(reads) if dali else (read.batch for read in reads)
-
-
-def load_headers(
-    manifest: Manifest,
-    spans: Iterable[range],
-    settings: ClipSettings,
-    needs: Needs = SOUND,
-    *,
-    seed: int,
-    training: bool,
-    workers: int,
-) -> Generator[Batch, None, None]:
-    """What `load_batches` will give, as far as the files' headers or the shards' index tell: no pixels, no sound."""
-    reader = Reader(manifest, settings, needs, seed, training, Workers(workers), headers_only=True)
-    jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest))
-    return reader.workers.map(lambda job: reader.read(job).batch, jobs)

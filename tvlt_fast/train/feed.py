@@ -1,5 +1,6 @@
 """A rank's micro-batches, step by step, and the counts that a step's losses are divided by."""
 
+import functools
 import itertools
 from collections.abc import Generator, Iterator
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..data.decoders import Packing
-from ..data.loader import load_batches, load_headers
+from ..data.loader import load_batches
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
 from ..ranks import Ranks
@@ -34,26 +35,18 @@ class Feed:
         self._holds_step = task.contrasts_clips or settings.batch <= HELD_WHOLE
         workers = ranks.loader_workers(settings.workers)
         steps = range(first_step, settings.steps)
-        self._batches = load_batches(
-            rows,
-            (span for step in steps for span in self._spans(step, self._micro_batch)),
-            recipe.clips,
-            task.needs,
-            seed=settings.seed,
-            training=True,
-            workers=workers,
-            device=ranks.device,
-            decoder=decoder,
+        load = functools.partial(
+            load_batches, rows, settings=recipe.clips, needs=task.needs, seed=settings.seed, training=True
         )
+        spans = (span for step in steps for span in self._spans(step, self._micro_batch))
+        self._batches = load(spans, workers=workers, device=ranks.device, decoder=decoder)
         self._headers: Generator[Batch, None, None] | None = None
         if not (self._holds_step or task.counts_every_clip):
             header_workers = -(-workers // 4)
             # One job a worker makes a step, and each worker runs two jobs ahead.
             self._headers_a_job = -(-settings.batch // (ranks.count * max(header_workers, 1)))
             spans = (span for step in steps for span in self._spans(step, self._headers_a_job))
-            self._headers = load_headers(
-                rows, spans, recipe.clips, task.needs, seed=settings.seed, training=True, workers=header_workers
-            )
+            self._headers = load(spans, workers=header_workers, device=torch.device("cpu"), headers_only=True)
 
     @property
     def counts_from_headers(self) -> bool:

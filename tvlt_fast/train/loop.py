@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batch import Batch
 from ..data.manifest import Manifest
 from ..errors import DataError, RunError
 from ..ranks import Ranks
@@ -124,13 +125,17 @@ class Loop:
         torch.manual_seed(seeds.generate_state(1)[0])  # so that dropout repeats itself in a resumed run
         recounts = logs and self.feed.counts_from_headers
         decoded_counts = self.task.count_terms([])
-        with self._until_the_ranks_meet():
+
+        def noted_batches() -> Iterator[Batch]:
             for batch in self.meter.waiting_for(batches):
-                self.unreadable.note(batch)
-                self.stepper.accumulate(batch, counts)
-                if recounts:
-                    decoded_counts += self.task.count_terms([batch])
                 self.signals.check()
+                self.unreadable.note(batch)
+                if recounts:
+                    decoded_counts.add_(self.task.count_terms([batch]))
+                yield batch
+
+        with self._until_the_ranks_meet():
+            self.stepper.accumulate(noted_batches(), counts)
         self.stepper.finish(self.step)
         self.step += 1
         self.meter.steps += 1

@@ -1,7 +1,7 @@
 """One optimiser step. The host never waits for the device in here."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -59,8 +59,7 @@ class Stepper:
     def step(self, number: int, batches: Sequence[Batch]) -> Tensor:
         """A whole step on batches in hand. Returns the counts that `sums` is over."""
         counts = self.begin(self.task.count_terms(batches))
-        for batch in batches:
-            self.accumulate(batch, counts)
+        self.accumulate(batches, counts)
         self.finish(number)
         return counts
 
@@ -70,7 +69,13 @@ class Stepper:
         self._statistics = [(each, each.clone()) for each in self.task.model.buffers()]  # of batch norms
         return self.ranks.sum_(own_counts)
 
-    def accumulate(self, batch: Batch, counts: Tensor) -> None:
+    def accumulate(self, batches: Iterable[Batch], counts: Tensor) -> None:
+        """The gradients of all the step's micro-batches, which are taken one at a time."""
+        with ops.fused_gradient_accumulation():
+            for batch in batches:
+                self._forward_backward(batch, counts)
+
+    def _forward_backward(self, batch: Batch, counts: Tensor) -> None:
         places = {term: place for place, term in enumerate(self.task.weights)}
         # A term that the step was not expected to have gets no gradient.
         terms = zip(self.task.weights.items(), counts.tolist(), strict=True)

@@ -6,7 +6,7 @@ import logging
 import torch
 
 from ..batch import Batch
-from ..data.loader import load_headers
+from ..data.loader import load_batches
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
 from ..errors import DataError
@@ -52,7 +52,17 @@ def usable_for_validation(rows: Manifest, task: Task, recipe: Recipe, ranks: Ran
     """Open every row, so that a wrong path shows before the first step and not at the first checkpoint."""
     spans = share_out(range(len(rows)), ranks.rank, ranks.count, 32)
     workers = min(ranks.loader_workers(recipe.training.workers), len(spans))
-    batches = load_headers(rows, spans, recipe.clips, task.needs, seed=0, training=False, workers=workers)
+    batches = load_batches(
+        rows,
+        spans,
+        recipe.clips,
+        task.needs,
+        seed=0,
+        training=False,
+        workers=workers,
+        device=torch.device("cpu"),
+        headers_only=True,
+    )
     own = [failure for batch in batches for failure in batch.skipped]
     failures = [failure for part in ranks.gather(own) for failure in part]
     if not failures:
