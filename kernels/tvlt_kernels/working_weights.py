@@ -3,12 +3,22 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .device_code import fold_norm as kernels
-from .main_grad import attach_main_grad, bias_gradient, main_grad_of
+from .main_grad import attach_main_grad
+
+
+class _Fold(NamedTuple):
+    """The norm's gradients come from the folded layer's, so those cannot share the parameters' own `.grad`."""
+
+    weight: Tensor
+    bias: Tensor
+    d_weight: Tensor
+    d_bias: Tensor
 
 
 @dataclasses.dataclass
@@ -16,7 +26,7 @@ class _Copies:
     """Tensors hash by identity, so the parameters themselves are the keys."""
 
     casts: dict[tuple, Tensor] = dataclasses.field(default_factory=dict)
-    folds: dict[tuple, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    folds: dict[tuple, _Fold] = dataclasses.field(default_factory=dict)
 
 
 _copies: _Copies | None = None  # for all threads, as activation checkpointing runs a forward on autograd's
@@ -38,9 +48,10 @@ def fused_gradient_accumulation() -> Iterator[None]:
         yield
     finally:
         _copies = None
-    with torch.no_grad():
-        for (weight, bias, norm_weight, norm_bias, _dtype), folded in copies.folds.items():
-            _add_unfolded_gradients(weight, bias, norm_weight, norm_bias, folded)
+    for (*parameters, _dtype), fold in copies.folds.items():
+        weight, _bias, norm_weight, norm_bias = parameters
+        gradients = [None if parameter is None else _grad_of(parameter) for parameter in parameters]
+        kernels.launch_unfold(fold.d_weight, fold.d_bias, weight, norm_weight, norm_bias, gradients, accumulate=True)
 
 
 def working_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,22 +67,20 @@ def working_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def folded_copy(
     weight: Tensor, bias: Tensor | None, norm_weight: Tensor, norm_bias: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """A linear layer with the weight and bias of the LayerNorm before it folded in. Its bias is float32."""
+    """A linear layer in `dtype`, with the weight and bias of the LayerNorm before it folded in."""
     key = weight, bias, norm_weight, norm_bias, dtype
-    copies = _copies_for(*key[:4])
-    if copies is None:
+    copies = _copies_for(weight, bias, norm_weight, norm_bias)
+    if copies is None or torch.are_deterministic_algorithms_enabled():  # unfolding in place sums in no fixed order
         return kernels.fold_norm(*key)
     if key not in copies.folds:
         with torch.no_grad():
             folded_weight, folded_bias = kernels.fold_norm(*key)
-        # The norm's gradients come from these, so they cannot share the parameters' own `.grad`.
-        main_grads = weight.new_zeros(weight.numel() + len(weight))
-        d_weight, d_bias = main_grads.split([weight.numel(), len(weight)])
-        copies.folds[key] = (
-            attach_main_grad(folded_weight, d_weight.view(weight.shape)),
-            attach_main_grad(folded_bias, d_bias),
-        )
-    return copies.folds[key]
+        d_weight, d_bias = weight.new_zeros(weight.numel() + len(weight)).split([weight.numel(), len(weight)])
+        d_weight = d_weight.view(weight.shape)
+        attach_main_grad(folded_weight, d_weight)
+        attach_main_grad(folded_bias, d_bias)
+        copies.folds[key] = _Fold(folded_weight, folded_bias, d_weight, d_bias)
+    return copies.folds[key].weight, copies.folds[key].bias
 
 
 def _copies_for(*tensors: Tensor | None) -> _Copies | None:
@@ -90,16 +99,3 @@ def _grad_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
-
-
-def _add_unfolded_gradients(
-    weight: Tensor, bias: Tensor | None, norm_weight: Tensor, norm_bias: Tensor, folded: tuple[Tensor, Tensor]
-) -> None:
-    d_folded_weight, d_folded_bias = map(main_grad_of, folded)
-    assert d_folded_weight is not None and d_folded_bias is not None  # noqa: PT018
-    d_bias = None if bias is None else _grad_of(bias)
-    partial_d_norm_weight, partial_d_norm_bias = kernels.launch_unfold(
-        d_folded_weight, d_folded_bias, weight, norm_weight, norm_bias, _grad_of(weight), d_bias, accumulate=True
-    )
-    bias_gradient(partial_d_norm_weight, _grad_of(norm_weight))
-    bias_gradient(partial_d_norm_bias, _grad_of(norm_bias))

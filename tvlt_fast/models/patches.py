@@ -106,11 +106,15 @@ def interleave(*parts: Part, read: Sequence[bool | Tensor] | None = None) -> tup
     `read` says whose outputs are wanted: for each part, all its tokens, none, or a flag for each.
     """
     tokens, counts = zip(*parts, strict=True)
-    order, wanted = torch.cat([torch.repeat_interleave(each) for each in counts]).argsort(stable=True), None
+    order = torch.cat([torch.repeat_interleave(count) for count in counts]).argsort(stable=True)
+    wanted = None
     if read is not None:
         wanted = torch.cat([torch.as_tensor(flags).expand(len(each)) for flags, each in zip(read, tokens, strict=True)])
         wanted = wanted[order]
-    joined = torch.cat(tokens).index_select(0, ops.to_device(order, tokens[0].device))
+    # A scatter, whose backward is a plain gather. A gather's would fill with zeros and then add atomically.
+    apart = torch.cat(tokens)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
+    joined = torch.empty_like(apart).index_copy_(0, ops.to_device(places, apart.device), apart)
     return joined, torch.stack(counts).sum(0), wanted
 
 

@@ -37,30 +37,33 @@ def fold_norm_kernel(
     bias = tl.sum(shifts, 1)
     if BIAS is not None:
         bias += tl.load(BIAS + rows, present).to(tl.float32)
-    tl.store(FOLDED_BIAS + rows, bias, present)
+    tl.store(FOLDED_BIAS + rows, bias.to(FOLDED_BIAS.dtype.element_ty), present)
 
 
 @triton.jit
 def unfold_norm_kernel(
     D_FOLDED_WEIGHT: tensor, D_FOLDED_BIAS: tensor, WEIGHT: tensor, NORM_WEIGHT: tensor, NORM_BIAS: tensor,
-    D_WEIGHT: tensor, D_BIAS: tensor, PARTIAL_D_NORM_WEIGHT: tensor, PARTIAL_D_NORM_BIAS: tensor, outputs: tensor,
+    D_WEIGHT: tensor, D_BIAS: tensor, D_NORM_WEIGHT: tensor, D_NORM_BIAS: tensor, outputs: tensor,
     WIDTH: constexpr, ACCUMULATE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
+    """Adds to the four gradients if ACCUMULATE. Else it writes the weight's, and a row a tile for each of the norm's."""
     row_tile, rows, first_column, columns = locate_tile(WIDTH, BLOCK_M, BLOCK_N)
     present = rows < outputs
+    weight = load_tile(WEIGHT, rows, present, columns, WIDTH).to(tl.float32)
     d_folded = load_tile(D_FOLDED_WEIGHT, rows, present, columns, WIDTH).to(tl.float32)
-    d_bias = tl.load(D_FOLDED_BIAS + rows, present, 0.0)
+    d_bias = tl.load(D_FOLDED_BIAS + rows, present, 0.0).to(tl.float32)
     d_weight = d_folded * load_row(NORM_WEIGHT, 0, columns, WIDTH)
     d_weight += d_bias[:, None] * load_row(NORM_BIAS, 0, columns, WIDTH)
     if ACCUMULATE:
         d_weight += load_tile(D_WEIGHT, rows, present, columns, WIDTH)
+        tl.atomic_add(D_NORM_WEIGHT + columns, tl.sum(d_folded * weight, 0), columns < WIDTH, sem="relaxed")
+        tl.atomic_add(D_NORM_BIAS + columns, tl.sum(d_bias[:, None] * weight, 0), columns < WIDTH, sem="relaxed")
+        if D_BIAS is not None:
+            tl.atomic_add(D_BIAS + rows, d_bias, present & (first_column == 0), sem="relaxed")
+    else:
+        store_column_sums(D_NORM_WEIGHT, row_tile, columns, WIDTH, d_folded * weight)
+        store_column_sums(D_NORM_BIAS, row_tile, columns, WIDTH, d_bias[:, None] * weight)
     store_tile(D_WEIGHT, rows, present, columns, WIDTH, d_weight)
-    if D_BIAS is not None:
-        # An atomic, since several threads hold each of these values and only one of them may add it.
-        tl.atomic_add(D_BIAS + rows, d_bias, present & (first_column == 0), sem="relaxed")
-    weight = load_tile(WEIGHT, rows, present, columns, WIDTH).to(tl.float32)
-    store_column_sums(PARTIAL_D_NORM_WEIGHT, row_tile, columns, WIDTH, d_folded * weight)
-    store_column_sums(PARTIAL_D_NORM_BIAS, row_tile, columns, WIDTH, d_bias[:, None] * weight)
 
 
 @RegisteredOp
@@ -69,7 +72,7 @@ def fold_norm(
 ) -> tuple[Tensor, Tensor]:
     outputs, width = weight.shape
     folded_weight = weight.new_empty(weight.shape, dtype=dtype)
-    folded_bias = weight.new_empty(outputs, dtype=torch.float32)
+    folded_bias = weight.new_empty(outputs, dtype=dtype)
     launch(
         fold_norm_kernel, divide_up(outputs, FOLD["BLOCK_M"]),
         weight.contiguous(), contiguous(bias), norm_weight.contiguous(), norm_bias.contiguous(),
@@ -80,31 +83,29 @@ def fold_norm(
 
 def launch_unfold(
     d_folded_weight: Tensor, d_folded_bias: Tensor, weight: Tensor, norm_weight: Tensor, norm_bias: Tensor,
-    d_weight: Tensor, d_bias: Tensor | None, accumulate: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Writes or adds to `d_weight`, and adds to any `d_bias`. Returns rows that add up to the norm's two gradients."""
+    gradients: list[Tensor | None], accumulate: bool,
+) -> None:  # fmt: skip
+    """`gradients` are those of the weight, the bias, and the norm's weight and bias."""
     outputs, width = weight.shape
-    partial_d_norm_weight = d_folded_bias.new_empty((divide_up(outputs, UNFOLD["BLOCK_M"]), width))
-    partial_d_norm_bias = torch.empty_like(partial_d_norm_weight)
     launch(
         unfold_norm_kernel, count_tiles(outputs, width, UNFOLD),
         d_folded_weight.contiguous(), d_folded_bias.contiguous(),
-        weight.contiguous(), norm_weight.contiguous(), norm_bias.contiguous(),
-        d_weight, d_bias, partial_d_norm_weight, partial_d_norm_bias, outputs,
+        weight.contiguous(), norm_weight.contiguous(), norm_bias.contiguous(), *gradients, outputs,
         WIDTH=width, ACCUMULATE=accumulate, **UNFOLD,
     )  # fmt: skip
-    return partial_d_norm_weight, partial_d_norm_bias
 
 
 @RegisteredOp
 def fold_norm_backward(
     d_folded_weight: Tensor, d_folded_bias: Tensor, weight: Tensor, norm_weight: Tensor, norm_bias: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
+    """The weight's gradient, and the norm's two."""
+    outputs, width = weight.shape
     d_weight = weight.new_empty(weight.shape)
-    partial_d_norm_weight, partial_d_norm_bias = launch_unfold(
-        d_folded_weight, d_folded_bias, weight, norm_weight, norm_bias, d_weight, None, accumulate=False
-    )
-    return d_weight, partial_d_norm_weight.sum(0), partial_d_norm_bias.sum(0)
+    partial_sums = weight.new_empty((2, divide_up(outputs, UNFOLD["BLOCK_M"]), width), dtype=torch.float32)
+    gradients = [d_weight, None, partial_sums[0], partial_sums[1]]
+    launch_unfold(d_folded_weight, d_folded_bias, weight, norm_weight, norm_bias, gradients, accumulate=False)
+    return d_weight, partial_sums.sum(1)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
@@ -113,7 +114,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 
 def _backward(ctx: Any, d_folded_weight: Tensor, d_folded_bias: Tensor) -> tuple:
-    d_weight, d_norm_weight, d_norm_bias = fold_norm_backward(d_folded_weight, d_folded_bias, *ctx.saved_tensors)
+    d_weight, (d_norm_weight, d_norm_bias) = fold_norm_backward(d_folded_weight, d_folded_bias, *ctx.saved_tensors)
     return d_weight, d_folded_bias if ctx.needs_input_grad[1] else None, d_norm_weight, d_norm_bias, None
 
 
