@@ -1,6 +1,12 @@
-"""Builds the CUDA extension with CMake where nvcc exists. Everything else is in pyproject.toml."""
+"""Builds the CUDA extension with CMake. Everything else is in pyproject.toml.
 
+The compiler is the system's nvcc. Where there is none, the isolated build fetches NVIDIA's from PyPI, and the install
+goes on without the extension if that one cannot build it.
+"""
+
+import importlib.metadata
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,10 +15,23 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 TOOLKIT_BIN = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
-NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=TOOLKIT_BIN)
-WANTED = os.environ.get("TVLT_BUILD_CUDA") != "0"
+SYSTEM_NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=TOOLKIT_BIN)
+# Each part is named, as nvcc's own requirements would let their versions differ.
+NVCC_WHEELS = [f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")]
+HAS_WHEELS = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+IS_WANTED = os.environ.get("TVLT_BUILD_CUDA") != "0"
+FETCHES_NVCC = IS_WANTED and not SYSTEM_NVCC and HAS_WHEELS and shutil.which("g++") is not None
+
+
+def compiler_settings() -> dict[str, object]:
+    if SYSTEM_NVCC:
+        return {"CMAKE_CUDA_COMPILER": SYSTEM_NVCC}
+    toolkit = Path(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13"))
+    # nvcc looks for its libraries in lib64, and the wheels keep them in lib.
+    return {"CMAKE_CUDA_COMPILER": toolkit / "bin/nvcc", "CMAKE_CUDA_FLAGS": f'-L"{toolkit / "lib"}"'}
 
 
 class CMakeBuild(build_ext):
@@ -20,24 +39,25 @@ class CMakeBuild(build_ext):
         target = Path(self.get_ext_fullpath(extension.name)).resolve()
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
-            "CMAKE_CUDA_COMPILER": NVCC,
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": target.parent,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
-        flags = [f"-D{name}={value}" for name, value in settings.items()]
         try:
+            flags = [f"-D{name}={value}" for name, value in (settings | compiler_settings()).items()]
             # --fresh: pip's build environment, whose paths CMake would cache, is new each time.
             subprocess.run(["cmake", "--fresh", "-GNinja", "-S.", f"-B{self.build_temp}", *flags], check=True)
             subprocess.run(["cmake", "--build", self.build_temp], check=True)
-        except subprocess.CalledProcessError as error:
-            raise SystemExit(
-                f"{NVCC} could not build the CUDA extension, which needs CUDA 11.8 or later. "
+        except (subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError) as error:
+            raise CompileError(
+                f"{SYSTEM_NVCC or 'nvcc'} could not build the CUDA extension, which needs CUDA 11.8 or later. "
                 "Set TVLT_BUILD_CUDA=0 to install without it."
             ) from error
 
 
+EXTENSION = Extension("tvlt_kernels._cuda", sources=[], optional=FETCHES_NVCC)
 setup(
-    ext_modules=[Extension("tvlt_kernels._cuda", sources=[])] if NVCC and WANTED else [],
+    ext_modules=[EXTENSION] if FETCHES_NVCC or (SYSTEM_NVCC and IS_WANTED) else [],
+    setup_requires=NVCC_WHEELS if FETCHES_NVCC else [],
     cmdclass={"build_ext": CMakeBuild},
 )

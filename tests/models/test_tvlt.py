@@ -9,7 +9,7 @@ from tests.kernels.support import DEVICE, HAS_GPU
 from tests.models.support import SMALL, as_released, random_clips, random_yardstick
 from tvlt_fast import Tvlt, TvltConfig
 from tvlt_fast.models import formats
-from tvlt_kernels import backend_choices, use_backend
+from tvlt_kernels import recorded_choices, use_backend
 
 
 def ours_from(plain, tmp_path):
@@ -43,14 +43,14 @@ def test_logits_losses_and_all_gradients_match_the_yardstick_on_each_unpadded_cl
     expected.sum().backward()
 
     video, mel = video.to(DEVICE), mel.to(DEVICE)
-    with use_backend(backend):
+    with use_backend(backend), recorded_choices() as choices:
         both = model.audio_patches(mel, lengths), model.video_patches(video)
         shown = first_quarter(audio_orders, 24), first_quarter(video_orders, len(video_orders[0]))
         losses = torch.stack(model.reconstruction_errors(*both, *shown)).cpu() / hidden
         got = torch.cat([model.match(video, mel, lengths).cpu(), losses])
         got.sum().backward()
         if not HAS_GPU:  # on a GPU, the kernels with matrix products leave float32 to PyTorch
-            assert {choice.route for name, choice in backend_choices().items() if "mel" not in name} == {backend}
+            assert {choice.route for name, choice in choices.items() if "mel" not in name} == {backend}
 
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
     gradients = as_released({name: each.grad for name, each in plain.named_parameters()})

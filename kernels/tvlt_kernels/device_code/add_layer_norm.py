@@ -151,18 +151,19 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> Non
     ctx.save_for_backward(normed if weight is None else whole_stream, rstd, weight)
     ctx.settings = eps, residual.dtype, None if branch is None else branch.dtype, configs
     ctx.has_branch = branch is not None
+    ctx.has_stream = stream.shape == residual.shape
     ctx.branch_bias_main_grad = main_grad_of(branch_bias)
     ctx.set_materialize_grads(False)  # a stack's last stream has no gradient; do not make and read zeros
-    if branch is None:
-        ctx.mark_non_differentiable(stream, rstd)
-    else:
+    if ctx.has_stream:
         ctx.mark_non_differentiable(rstd)
+    else:
+        ctx.mark_non_differentiable(stream, rstd)
 
 
 def _backward(ctx: Any, d_stream: Tensor | None, d_normed: Tensor | None, _d_rstd: None) -> tuple:
     saved, rstd, weight = ctx.saved_tensors
     d_residual, d_branch, partial_sums = add_layer_norm_backward(
-        torch.zeros_like(saved) if d_normed is None else d_normed, d_stream if ctx.has_branch else None,
+        torch.zeros_like(saved) if d_normed is None else d_normed, d_stream if ctx.has_stream else None,
         saved, rstd, weight, *ctx.settings,
     )  # fmt: skip
     d_branch_bias = bias_gradient(partial_sums[0], ctx.branch_bias_main_grad) if ctx.needs_input_grad[2] else None
@@ -171,3 +172,19 @@ def _backward(ctx: Any, d_stream: Tensor | None, d_normed: Tensor | None, _d_rst
 
 
 add_layer_norm.register_autograd(_backward, setup_context=_save)
+
+
+class PassingStreamThrough(torch.autograd.Function):
+    """`add_layer_norm` without a branch, where the stream is the residual itself, which an op may not return.
+
+    The stream's gradient then comes through the backward kernel, which adds it on the way; autograd would take a pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        _empty, normed, rstd = add_layer_norm(*inputs)
+        output = inputs[0], normed, rstd
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)

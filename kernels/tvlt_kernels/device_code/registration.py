@@ -7,12 +7,11 @@ import torch
 from torch.autograd import forward_ad
 
 
-def _is_plain_eager(first: torch.Tensor) -> bool:
-    """Whether nothing is tracing or transforming this call, and so needs to see it as an op."""
+def is_untransformed(tensor: torch.Tensor) -> bool:
+    """Whether this is eager mode on an ordinary tensor, where an autograd.Function can stand in for an op."""
     return (
         not torch.compiler.is_compiling()
-        and type(first) in (torch.Tensor, torch.nn.Parameter)
-        and not torch._C._len_torch_dispatch_stack()
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
         and forward_ad._current_level < 0
@@ -44,7 +43,7 @@ class RegisteredOp:
         self._with_gradient = function.apply
 
     def __call__(self, *inputs: Any) -> Any:
-        if not _is_plain_eager(inputs[0]):
+        if not is_untransformed(inputs[0]) or torch._C._len_torch_dispatch_stack():  # a mode must see the op
             return self._op(*inputs)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
             return self._with_gradient(*inputs)

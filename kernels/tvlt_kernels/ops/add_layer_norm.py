@@ -8,6 +8,7 @@ from ..backend import requirements
 from ..backend.choice import run
 from ..backend.op import Backend, Draw, Op, Variant, define
 from ..device_code import add_layer_norm as kernels
+from ..device_code.registration import is_untransformed
 from ..tensors import check_tensor, compute_dtype, widened
 from ..working_weights import working_copy
 
@@ -64,6 +65,8 @@ def on_kernel(
 ) -> tuple[Tensor, Tensor]:
     if branch_bias is not None:
         branch_bias = working_copy(branch_bias, branch_bias.dtype)
+    if branch is None and is_untransformed(residual) and torch.is_grad_enabled() and residual.requires_grad:
+        return kernels.PassingStreamThrough.apply(residual, None, None, *others)[:2]
     stream, normed, _rstd = kernels.add_layer_norm(residual, branch, branch_bias, *others)
     return residual if branch is None else stream, normed
 
