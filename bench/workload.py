@@ -40,18 +40,18 @@ class Workload:
         longest = self.mel_frames // 16
         return (16 * torch.linspace(min(11, longest // 2), longest, self.batch).round().long()).tolist()
 
-    def stepper(self, device: torch.device, **fields: object) -> Stepper:
-        fields = {"init": "", "audio_patch": self.audio_patch, "precision": "bf16"} | self.sizes | fields
-        recipe = (
-            Recipe.load("sentiment", **fields | {"decoder_depth": 0})
-            if self.encoder_only
-            else Recipe.load("pretrain", **fields)
-        )
+    def stepper(self, device: torch.device, recipe_name: str = "pretrain") -> Stepper:
+        fields = {"init": "", "audio_patch": self.audio_patch, "precision": "bf16"} | self.sizes
+        if self.encoder_only:
+            recipe = Recipe.load("sentiment", **fields | {"decoder_depth": 0})
+        else:
+            recipe = Recipe.load(recipe_name, **fields)
         return Stepper(recipe.build_task(), recipe.training, Ranks(device))
 
-    def our_step(self, device: torch.device, **fields: object) -> Callable[[], Tensor]:
+    def our_step(self, device: torch.device, recipe_name: str = "pretrain") -> Callable[[], Tensor]:
         """The trainer's own step, from uint8 frames and waveforms: log-Mel, masks, both passes and AdamW."""
-        stepper, numbers = self.stepper(device, **fields), itertools.count()
+        stepper = self.stepper(device, recipe_name)
+        numbers = itertools.count()
         batch = synthetic_batch(self.mel_lengths, self.frames, device)
 
         def step() -> Tensor:

@@ -46,10 +46,11 @@ def piece(batch, places):
     )
 
 
+@pytest.mark.parametrize("name", ["pretrain-tiny", "pretrain-fast-tiny"])
 @pytest.mark.parametrize("audio_patch", ["16x16", "2x128"])
-def test_the_update_does_not_depend_on_how_a_ragged_batch_is_split(audio_patch):
+def test_the_update_does_not_depend_on_how_a_ragged_batch_is_split(name, audio_patch):
     batch = synthetic_batch([90, 3, 0, 41, 17], 1, CPU)
-    whole, split = stepper(audio_patch=audio_patch), stepper(audio_patch=audio_patch)
+    whole, split = (stepper(name=name, audio_patch=audio_patch) for _ in range(2))
     expected = run(whole, [batch])
     assert run(split, [piece(batch, places) for places in ([0], [2], [1, 3, 4])]) == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(gradients(split), gradients(whole), atol=1e-6, rtol=1e-4)
@@ -62,6 +63,25 @@ def test_the_counts_are_the_hidden_patches_and_the_pairs():
     task = stepper().task
     counts = task.counts(synthetic_batch([33, 0, 16], 2, CPU))
     assert counts == {"matching_loss": 2, "matching_accuracy": 2, "audio_loss": 18 + 6, "video_loss": 3 * 2 * 147}
+
+
+def test_the_fast_recipe_drops_tokens_in_training_only_and_counts_what_it_decodes():
+    batch = synthetic_batch([33, 16], 2, CPU)
+    task = stepper(name="pretrain-fast-tiny", matching_drop_ratio=0.75, decoded_ratio=0.5).task
+    lengths = []
+    predicted = []
+    task.model.encoder.register_forward_pre_hook(lambda _module, inputs: lengths.append(inputs[1].tolist()))
+    task.model.decoder.register_forward_hook(lambda _module, _inputs, rows: predicted.append(list(map(len, rows))))
+    for forward in task.passes(batch):
+        forward()
+    assert lengths == [[1 + 6 + 98, 1 + 2 + 98], [6 + 98, 2 + 98]]  # of 24 and 8 audio patches, and 392 of video
+    assert predicted == [[task.counts(batch)["audio_loss"], task.counts(batch)["video_loss"]]] == [[9 + 3, 2 * 147]]
+
+    plain = stepper().task
+    for evaluated in (task, plain):
+        evaluated.model.eval()
+    assert task.counts(batch) == plain.counts(batch)
+    torch.testing.assert_close(*([forward() for forward in evaluated.passes(batch)] for evaluated in (task, plain)))
 
 
 @pytest.mark.parametrize(
@@ -158,15 +178,31 @@ def test_a_step_reads_nothing_back_from_the_device(monkeypatch, name, fields):
                 torch.cuda.set_sync_debug_mode("default")
 
 
+def loss_curve(name, backend, steps, **fields):
+    if name.endswith("tiny") and steps > 3:
+        fields["learning_rate"] = 2e-4  # at the recipe's own rate, any rounding grows into a difference of 1
+    batches = [synthetic_batch([64, 30], 1, DEVICE, seed) for seed in range(4)]
+    with use_backend(backend):
+        trained = stepper(DEVICE, name, steps=200, **fields)
+        return [run(trained, [batches[number % 4]], number)["loss"] for number in range(steps)]
+
+
+def test_the_recipe_whose_losses_are_compared_learns_and_is_stable():
+    half, full = (loss_curve("pretrain-tiny", "reference", 200, precision=precision) for precision in ("bf16", "fp32"))
+    assert half == pytest.approx(full, abs=0.01)
+    assert sum(full[-4:]) < 0.6 * sum(full[:4])
+
+
 @pytest.mark.parametrize(
-    ("name", "steps"), [("pretrain-tiny", 200 if HAS_GPU else 3), pytest.param("pretrain", 200, marks=needs_gpu)]
+    ("name", "steps"),
+    [
+        ("pretrain-tiny", 200 if HAS_GPU else 3),
+        ("pretrain-fast-tiny", 200 if HAS_GPU else 2),
+        pytest.param("pretrain", 200, marks=needs_gpu),
+    ],
 )
 def test_the_loss_on_the_kernels_tracks_the_loss_on_the_references(name, steps):
-    batches, curves = [synthetic_batch([64, 30], 1, DEVICE, seed) for seed in range(4)], []
-    for backend in ("kernel", "reference"):
-        with use_backend(backend):
-            trained = stepper(DEVICE, name, steps=200)
-            curves.append([run(trained, [batches[number % 4]], number)["loss"] for number in range(steps)])
+    curves = [loss_curve(name, backend, steps) for backend in ("kernel", "reference")]
     assert curves[0] == pytest.approx(curves[1], abs=0.03 if HAS_GPU else 1e-4)
 
 

@@ -1,5 +1,6 @@
 """Which patches and words a model gets to see. Each clip's choice depends on its own seed alone."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +38,20 @@ def shown_audio(clips: Sequence[ClipInfo], audio: Patches, hidden_share: float) 
             rank[(start <= centres[:patches]) & (centres[:patches] < end)] += 1
         row[rank.argsort()[: count_shown(patches, hidden_share)]] = True
     return torch.from_numpy(shown)
+
+
+def count_sampled(patches: int, share: float) -> int:
+    """Rounded up, so that a clip that has any keeps some."""
+    return math.ceil(patches * share - 1e-9)
+
+
+def sampled(clips: Sequence[ClipInfo], flags: Tensor, share: float, purpose: str) -> Tensor:
+    """[clips, slots]: a random share of each clip's `flags`."""
+    chosen = np.zeros(flags.shape, bool)
+    for row, clip, own in zip(chosen, clips, flags.numpy(), strict=True):
+        slots = clip.random(purpose).permutation(np.flatnonzero(own))
+        row[slots[: count_sampled(len(slots), share)]] = True
+    return torch.from_numpy(chosen)
 
 
 def hidden_words(clips: Sequence[ClipInfo], text: Text, share: float, mask_id: int, ids: range) -> tuple[Text, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch
+from ..batch import Batch, ClipInfo
 from ..errors import SettingError
 from ..models.patches import FRAME_PATCHES, Patches, count_audio_patches
 from ..models.text import Text
@@ -28,6 +28,8 @@ class PretrainSettings(Settings):
     word_weight: float = setting(1.0, "the weight of masked language modelling, for a model that reads text")
     video_mask_ratio: float = setting(0.75, "the share of each frame's patches that is hidden", low=0.01, high=0.99)
     audio_mask_ratio: float = setting(0.75, "the share of the audio patches that is hidden", high=1)
+    matching_drop_ratio: float = setting(0.0, "the share of the patches that matching drops in training", high=0.99)
+    decoded_ratio: float = setting(1.0, "the share of the hidden patches that training decodes", low=0.01, high=1)
     word_mask_ratio: float = setting(0.15, "the share of the subwords that is predicted", low=0.01, high=1)
 
 
@@ -57,10 +59,15 @@ class Pretrain(Retrieval):
     def counts(self, batch: Batch) -> dict[str, int]:
         audio = count_audio_patches(torch.tensor(batch.mel_lengths), self.model.config.audio_patch_size).tolist()
         hidden_a_frame = FRAME_PATCHES - masks.count_shown(FRAME_PATCHES, self.settings.video_mask_ratio)
-        counts = super().counts(batch) | {"video_loss": hidden_a_frame * sum(batch.frame_counts[: len(batch.clips)])}
+        hidden = {"video_loss": [hidden_a_frame * frames for frames in batch.frame_counts[: len(batch.clips)]]}
+        counts = super().counts(batch)
         if self.model.reads_text:
-            return counts | {"word_loss": int(self._hidden_words(batch)[2].sum())}
-        return counts | {"audio_loss": sum(n - masks.count_shown(n, self.settings.audio_mask_ratio) for n in audio)}
+            counts["word_loss"] = int(self._hidden_words(batch)[2].sum())
+        else:
+            hidden["audio_loss"] = [count - masks.count_shown(count, self.settings.audio_mask_ratio) for count in audio]
+        for term, by_clip in hidden.items():
+            counts[term] = sum(masks.count_sampled(count, self._decoded_ratio) for count in by_clip)
+        return counts
 
     def passes(self, batch: Batch) -> list[Pass]:
         language, video = self.model.inputs_of(batch)
@@ -90,8 +97,32 @@ class Pretrain(Retrieval):
             shown_audio = masks.shown_audio(batch.clips, language, self.settings.audio_mask_ratio)
         return language, video, shown_audio, masks.shown_video(batch.clips, video, self.settings.video_mask_ratio)
 
+    @property
+    def _decoded_ratio(self) -> float:
+        """Validation does all the maths, so that its losses compare across recipes."""
+        return self.settings.decoded_ratio if self.model.training else 1.0
+
+    def _matching_inputs(self, language: Language, video: Patches, clips: list[ClipInfo]) -> tuple[Language, Patches]:
+        """DropToken (Akbari et al., 2021). Subwords are few, and all are kept."""
+        kept = 1 - self.settings.matching_drop_ratio
+        if kept == 1 or not self.model.training:
+            return language, video
+        if isinstance(language, Patches):
+            language = language.where(masks.sampled(clips, language.present, kept, "audio drop"))
+        return language, video.where(masks.sampled(clips, video.present, kept, "video drop"))
+
+    def _decoded(self, patches: Patches, shown: Tensor, batch: Batch, purpose: str) -> Patches:
+        """The shown patches and those hidden ones that the decoder is asked for; it never sees the others."""
+        if self._decoded_ratio == 1:
+            return patches
+        return patches.where(shown | masks.sampled(batch.clips, patches.present & ~shown, self._decoded_ratio, purpose))
+
     def _reconstruct(self, language: Language, video: Patches, batch: Batch) -> dict[str, Tensor]:
-        *audio, frames = self.model.reconstruction_errors(*self._masked(language, video, batch))
+        language, video, shown_audio, shown_video = self._masked(language, video, batch)
+        video = self._decoded(video, shown_video, batch, "decoded video")
+        if isinstance(language, Patches) and shown_audio is not None:
+            language = self._decoded(language, shown_audio, batch, "decoded audio")
+        *audio, frames = self.model.reconstruction_errors(language, video, shown_audio, shown_video)
         return ({"audio_loss": audio[0]} if audio else {}) | {"video_loss": frames}
 
     def _hidden_words(self, batch: Batch) -> tuple[Text, Text, Tensor]:

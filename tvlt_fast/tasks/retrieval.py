@@ -80,11 +80,17 @@ class Retrieval(Ranking):
     def _matching_passes(self, language: Language, video: Patches, batch: Batch) -> list[Pass]:
         """In pieces no larger than the batch, so that two pairs a clip need no more memory than one."""
         pairs = torch.tensor(self.pairs(batch)).split(len(batch.clips))
-        return [functools.partial(self._match, language, video, some) for some in pairs if len(some)]
+        return [functools.partial(self._match, language, video, some, batch) for some in pairs if len(some)]
 
-    def _match(self, language: Language, video: Patches, pairs: Tensor) -> dict[str, Tensor]:
+    def _matching_inputs(self, language: Language, video: Patches, clips: list[ClipInfo]) -> tuple[Language, Patches]:
+        """What the model sees of each pair. `clips` are those whose sound or text it is."""
+        return language, video
+
+    def _match(self, language: Language, video: Patches, pairs: Tensor, batch: Batch) -> dict[str, Tensor]:
         said, shown = pairs.unbind(1)
-        logits = self._logits(self.model.summarise(language.of_clips(said), video.of_clips(shown)))
+        clips = [batch.clips[place] for place in said.tolist()]
+        language, video = self._matching_inputs(language.of_clips(said), video.of_clips(shown), clips)
+        logits = self._logits(self.model.summarise(language, video))
         belongs = ops.to_device(said == shown, logits.device)
         loss = F.binary_cross_entropy_with_logits(logits, belongs.float(), reduction="sum")
         return {"matching_loss": loss, "matching_accuracy": ((logits > 0) == belongs).sum()}
