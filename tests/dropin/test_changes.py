@@ -48,10 +48,21 @@ def test_blocks_with_the_same_names_and_other_maths_keep_their_code(caplog):
     rescaled.attn.scale = 1.0
     model = accelerate(nn.Sequential(PostNorm(), PostNorm(), rescaled, Counting(), AuthorsBlock()))
     assert accelerated_modules(model) == ["4"]
-    assert "0 and 1 more (PostNorm) will keep their own code: it computes something other" in caplog.text
+    assert "0 and 1 more (PostNorm) cannot be accelerated: it computes something other" in caplog.text
     assert acceleration_report(model)["3"] == "its forward stores something on the block"
     assert not hasattr(model[3], "calls")
     assert type(model[0]) is PostNorm
+
+
+@pytest.mark.parametrize("window", [64, 512, 10**6])
+def test_local_attention_is_declined_however_wide(window):
+    class Windowed(AuthorsBlock):
+        def forward(self, x):
+            return torch.cat([AuthorsBlock.forward(self, part) for part in x.split(self.window_size, 1)], 1)
+
+    block = Windowed()
+    block.window_size = window
+    assert accelerated_modules(accelerate(block)) == []
 
 
 def test_a_model_of_an_unknown_layout_is_told_what_was_looked_at(caplog):
@@ -59,7 +70,7 @@ def test_a_model_of_an_unknown_layout_is_told_what_was_looked_at(caplog):
     report = acceleration_report(model)
     assert list(report) == ["encoder.layer.0", "encoder.layer.1"]
     assert "its layout is unknown; the nearest, " in report["encoder.layer.0"]
-    assert "encoder.layer.0 and 1 more (BertLayer) will keep their own code" in caplog.text
+    assert "encoder.layer.0 and 1 more (BertLayer) cannot be accelerated" in caplog.text
 
 
 def test_a_model_with_no_block_and_what_is_no_model(caplog):

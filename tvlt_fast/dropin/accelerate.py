@@ -34,7 +34,7 @@ def accelerate(model: Model, *, always: bool = False) -> Model:
             declined[type(block).__name__, verdict].append(name or "the model")
     for (kind, reason), names in declined.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        logger.warning("%s%s (%s) will keep their own code: %s", names[0], others, kind, reason)
+        logger.warning("%s%s (%s) cannot be accelerated: %s", names[0], others, kind, reason)
     if not declined and not acceleration_report(model):
         logger.warning(
             "%s has no transformer block, a module with two norms and an attention, and is left as it is",

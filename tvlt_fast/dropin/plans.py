@@ -37,13 +37,12 @@ def status_of(block: nn.Module) -> Status | None:
 
 def plan_for(block: nn.Module, layout_name: str) -> Plan | str:
     """How to run the block as it is now, or why it must keep its own code."""
-    key = fingerprint(block, layout_name)
-    return _constant_verdict(key) if torch.compiler.is_compiling() else _verdict(key, block)
+    return _verdict(fingerprint(block, layout_name), block)
 
 
 def plan_for_call(block: nn.Module, status: Status) -> Plan | str:
     if torch.compiler.is_compiling():
-        return plan_for(block, status.layout_name)
+        return _constant_verdict(fingerprint(block, status.layout_name))
     # Activation checkpointing must see the same code again, though a hook that records attention maps may be gone.
     is_recomputing = torch._C._current_graph_task_id() != -1
     if not (is_recomputing and isinstance(status.verdict, str)):
@@ -52,10 +51,10 @@ def plan_for_call(block: nn.Module, status: Status) -> Plan | str:
 
 
 def note_call(block: nn.Module, status: Status, obstacle: str | None) -> None:
-    if torch.compiler.is_compiling():
-        _note_compiled_call(fingerprint(block, status.layout_name), obstacle)
-    else:
+    if not torch.compiler.is_compiling():
         _note(block, obstacle)
+    elif obstacle is not None:  # else the verdict has noted it, and a fingerprint is slow to trace
+        _note_compiled_call(fingerprint(block, status.layout_name), obstacle)
 
 
 def _verdict(key: tuple, block: nn.Module) -> Plan | str:
@@ -92,9 +91,9 @@ def _warn_once(kind: str, obstacle: str) -> None:
 
 @torch.compiler.assume_constant_result
 def _constant_verdict(key: tuple) -> Plan | str:
-    if key in _verdicts:
-        return _verdicts[key]
     alike = _blocks_like(key)
+    for block in alike:
+        _note(block, None)
     return _verdict(key, alike[0]) if alike else "it is changed inside the compiled code"
 
 

@@ -17,7 +17,8 @@ from .fingerprint import called_sizes, fingerprint, is_watched, parts, settings,
 from .layouts import LAYOUTS, Layout, find, head_count, is_batch_first, missing_parts
 from .twin import isolated, random_twin
 
-LENGTH = 300  # longer than the windows of local attention
+LENGTH = 300  # longer than most windows of local attention
+MAX_WINDOW = 4096
 TOLERANCE = 1e-5  # some blocks take their softmax in float32
 KEPT = [[1, 0, 1, 1, 0], [0, 1, 1, 1, 1], [1, 1, 1, 1, 1]]
 DIFFERS = f"it computes something other than a plain pre-norm block, with one of {', '.join(ACTIVATIONS)}"
@@ -132,7 +133,7 @@ class _Comparison:
         x = self._tokens(*torch.tensor(KEPT).shape)
         out, nones = self._theirs(x)
         activation = next((name for name in ACTIVATIONS if self._agrees(name, x)), None)
-        if activation is None or not self._agrees(activation, self._tokens(1, LENGTH)):
+        if activation is None or not self._agrees(activation, self._tokens(1, _long_enough(self.twin))):
             raise Declined(DIFFERS)
         kinds = masks.KINDS if self.signature.mask else ()
         key_masks = [kind for kind in kinds if self._takes(activation, x, masks.spell(_kept(), kind), kind)]
@@ -185,6 +186,18 @@ class _Comparison:
             return self._agrees(activation, x, mask, masks.for_sdpa(mask, kind))
         except Exception:  # most blocks refuse most kinds, each in its own way
             return False
+
+
+def _long_enough(block: nn.Module) -> int:
+    """Local attention differs from ours only on more tokens than its window holds."""
+    holders = [*block.modules(), *(module.config for module in block.modules() if hasattr(module, "config"))]
+    values = [
+        value for holder in holders for name, value in getattr(holder, "__dict__", {}).items() if "window" in name
+    ]
+    window = max((value for value in values if isinstance(value, int)), default=0)
+    if window > MAX_WINDOW:
+        raise Declined(f"it may attend only within a window of {window} tokens")
+    return max(LENGTH, 2 * window)
 
 
 def _kept() -> Tensor:
