@@ -1,5 +1,6 @@
 """The checksums that state.json keeps of the files beside it: a checkpoint's, or a finished run's weights."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Iterable
@@ -18,10 +19,10 @@ def crc32(path: Path) -> int:
     return checksum
 
 
-def find_damage(folder: Path, names: Iterable[str] | None = None) -> str | None:
-    """What is wrong with these of the folder's files, or with any that state.json lists."""
+def find_damage(folder: Path, names: Iterable[str] | None = None, state: Path | None = None) -> str | None:
+    """What is wrong with these of the folder's files, or with any that its `state` lists, by default state.json."""
     try:
-        expected = json.loads((folder / STATE_FILE).read_bytes())["crc32"]
+        expected = json.loads((state or folder / STATE_FILE).read_bytes())["crc32"]
         for name in expected if names is None else names:
             if name in expected and crc32(folder / name) != expected[name]:
                 return f"{name} has changed"
@@ -32,11 +33,20 @@ def find_damage(folder: Path, names: Iterable[str] | None = None) -> str | None:
     return None
 
 
+def _state_of(folder: Path) -> Path:
+    """A run that finished in format version 1 has none at its top, but its weights are its last checkpoint's."""
+    if not (folder / STATE_FILE).exists():
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads((folder / "run.json").read_bytes())
+            if record["format_version"] == 1:
+                return folder / f"checkpoints/step-{record['recipe']['steps']:07}" / STATE_FILE
+    return folder / STATE_FILE
+
+
 def verify_weights(folder: Path, names: Iterable[str]) -> None:
     """Raise if these files of ours differ from their checksums. Weights that were saved without any pass."""
-    if not (folder / STATE_FILE).exists():
-        return
-    if damage := find_damage(folder, names):
+    state = _state_of(folder)
+    if state.exists() and (damage := find_damage(folder, names, state)):
         raise WeightsError(
             f"{folder} is damaged: {damage}. Name another checkpoint; or, if you changed it yourself, "
             f"copy its weights elsewhere without {STATE_FILE}"

@@ -13,7 +13,7 @@ from tests.data.support import batches
 from tests.media.support import numbers_of, picture, write_video
 from tests.tasks.support import as_json
 from tests.train.support import cli, losses, metrics, snapshot
-from tvlt_fast import Tvlt
+from tvlt_fast import Tvlt, WeightsError
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.prepare import prepare
 from tvlt_fast.data.source import open_source
@@ -89,6 +89,20 @@ def test_a_version_1_run_keeps_its_hold_out(tmp_path):
     assert (scores["split"], scores["scored"], scores["training_rows"]) == ("val", 2, 0)
     cli(*arguments, "--data", table)
     assert [row["video"] for row in metrics(tmp_path / "run", "held_out.jsonl")] == ["c.mp4", "d.mp4"]
+
+
+def test_a_finished_version_1_run_is_verified_and_extended(tmp_path):
+    arguments = copy_of(RUN, tmp_path, steps=1)
+    last = checkpoints_of(tmp_path / "run")[-1]
+    for name in ("model.safetensors", "config.json"):
+        shutil.copy(last / name, tmp_path / "run")
+    final = tmp_path / "run/model.safetensors"
+    final.write_bytes(final.read_bytes()[:-4] + b"abcd")
+    with pytest.raises(WeightsError, match=r"model\.safetensors has changed"):
+        Tvlt.from_pretrained(tmp_path / "run")
+    shutil.copy(last / "model.safetensors", final)
+    cli(*arguments, "--data", write_videos(tmp_path / "videos", "a.mp4", "b.mp4"), "--steps", 3)
+    assert final.read_bytes() == (tmp_path / "run/checkpoints/step-0000003/model.safetensors").read_bytes()
 
 
 def prepare_again(shards, folder):
