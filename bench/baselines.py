@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
+import importlib.util
 from collections.abc import Callable
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -67,6 +70,16 @@ class Inputs:
         return cls(video, paired, mel, valid, (torch.arange(workload.batch, device=device) % 2).float())
 
 
+def has_hugging_face_tvlt() -> bool:
+    """transformers 5 has dropped it."""
+    return importlib.util.find_spec("transformers") is not None and importlib.metadata.version("transformers") < "5"
+
+
+def published_batches(batch: int) -> list[int]:
+    """Published models may not fit the workload's batch, or may be faster on a smaller one."""
+    return sorted({max(batch // divisor, 1) for divisor in (1, 2, 4, 8)})
+
+
 def hugging_face_model(workload: Workload, kind: str = "TvltForPreTraining") -> nn.Module:
     import transformers
 
@@ -123,6 +136,8 @@ class Peer:
 
     def running(self, function: Callable[..., Tensor], device: torch.device, **options: str) -> Callable[..., Tensor]:
         torch.compiler.reset()  # or after a few peers the recompilation limit would leave the next one eager
+        # The backward is then compiled with the forward, so a process that cannot run both can still fill the cache.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
         function = torch.compile(function, dynamic=False, **options) if self.compiled else function
 
         def run(*arguments: object) -> Tensor:

@@ -1,13 +1,14 @@
 """`pytest bench/`: each op and each whole step beside its peers. Large shapes need a GPU."""
 
 import functools
+import re
 import shlex
 
 import pytest
 import torch
 
 from tvlt_fast.cli.doctor import versions
-from tvlt_kernels import backend_choices, use_backend
+from tvlt_kernels import recorded_choices, use_backend
 from tvlt_kernels.backend.measure import (
     device_milliseconds,
     draw_output_gradients,
@@ -19,6 +20,21 @@ from tvlt_kernels.backend.measure import (
 from .support import DEVICE, DTYPE, HAS_GPU
 
 
+def pytest_addoption(parser):
+    parser.addoption("--matching", default="", help="only the benchmarks whose ids match this regular expression")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A contender that was timed and then found wrong must not count."""
+    try:
+        return (yield)
+    except Exception:
+        if "benchmark" in item.funcargs:
+            item.funcargs["benchmark"].extra_info["failed"] = True
+        raise
+
+
 def pytest_benchmark_update_machine_info(config, machine_info):
     cpu = machine_info["cpu"]
     machine_info.clear()  # results are committed, and a host's name has no place in them
@@ -26,7 +42,6 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info["command"] = shlex.join(["pytest", *map(str, config.invocation_params.args)])
     if HAS_GPU:
         machine_info["ceilings"] = ceilings()
-        machine_info["default_routes"] = {name: choice.route for name, choice in backend_choices().items()}
 
 
 def pytest_benchmark_update_json(config, benchmarks, output_json):
@@ -34,7 +49,8 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
         each["stats"].pop("data", None)  # every round's time would make the file huge
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if re.search(config.getoption("--matching"), item.nodeid)]
     for item in items:
         if "benchmark" in item.fixturenames:
             item.add_marker(pytest.mark.benchmark(timer=synchronised_clock, warmup=False))
@@ -55,14 +71,19 @@ def timed(benchmark):
 
     def time(work, group, contender, *, flops=None, traffic=None, items=None, rounds=None, warm_up=2):
         benchmark.group, benchmark.extra_info["contender"] = group, contender
-        for _ in range(warm_up):  # compilation and the trial are not timed
-            work()
+        with recorded_choices() as choices:
+            for _ in range(warm_up):  # compilation and the trial are not timed
+                work()
+        if choices and contender.startswith("tvlt-fast"):
+            benchmark.extra_info["backends"] = {op: choice.backend for op, choice in choices.items()}
         result = benchmark.pedantic(work, rounds=rounds) if rounds else benchmark(work)
         if benchmark.stats:
             seconds = benchmark.stats.stats.median
             if items:
                 benchmark.extra_info |= {"rate": items[0] / seconds, "unit": f"{items[1]}/s"}
             elif flops or traffic:
+                if HAS_GPU:  # a rate is the kernel's, as in a step, where the host runs ahead
+                    seconds = device_milliseconds(work, DEVICE) / 1e3
                 unit, rate = ("TFLOP/s", flops / seconds / 1e12) if flops else ("GB/s", traffic / seconds / 1e9)
                 benchmark.extra_info |= {"rate": rate, "unit": unit, "share_of_ceiling": rate / ceilings()[unit]}
         return result

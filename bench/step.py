@@ -12,7 +12,7 @@ from tvlt_fast.cli.doctor import versions
 from tvlt_fast.ranks import pick_device
 from tvlt_kernels import backend_choices
 
-from .baselines import ATTENTION, Peer
+from .baselines import ATTENTION, Peer, has_hugging_face_tvlt, published_batches
 from .workload import Workload, measure
 
 
@@ -20,6 +20,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.step", description=__doc__)
     parser.add_argument("--ragged", action="store_true", help="audio from 2 s to the full length")
     parser.add_argument("--no-baseline", action="store_true", help="time our step only")
+    parser.add_argument("--fast", action="store_true", help="also the step of pretrain-fast, which does less maths")
     parser.add_argument("--published", action="store_true", help="also the authors' and Hugging Face's models (slow)")
     parser.add_argument(
         "--attention", choices=ATTENTION, action="append", help="the yardstick's back ends to try (all)"
@@ -36,18 +37,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def at_best_batch(peer: Peer, workload: Workload, device: torch.device) -> dict | None:
-    """Published models may not fit the workload's batch, or may be faster on a smaller one."""
     results = []
-    for batch in sorted({max(workload.batch // divisor, 1) for divisor in (1, 2, 4, 8)}):
+    for batch in published_batches(workload.batch):
         smaller = dataclasses.replace(workload, batch=batch)
         try:
             results.append(measure(functools.partial(peer.step, smaller, device), batch) | {"batch": batch})
         except torch.OutOfMemoryError:
-            break
-        except (ImportError, AttributeError) as error:
-            if "transformers" not in str(error):
-                raise
-            print(f"{peer}: skipped, as it needs transformers 4.57", file=sys.stderr)
             break
     return max(results, key=lambda result: result["samples_per_s"], default=None)
 
@@ -59,6 +54,10 @@ def main(arguments: list[str] | None = None) -> None:
     workload = Workload(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Workload)})
     ours = measure(functools.partial(workload.our_step, device), workload.batch)
     print(f"{'tvlt-fast':40}{ours['samples_per_s']:9.1f} clips/s", flush=True)
+    backends = {name: choice.backend for name, choice in backend_choices().items()}
+    if args.fast:
+        ours["fast"] = measure(functools.partial(workload.our_step, device, "pretrain-fast"), workload.batch)
+        print(f"{'tvlt-fast, pretrain-fast':40}{ours['fast']['samples_per_s']:9.1f} clips/s", flush=True)
 
     peers: dict[str, dict] = {}
 
@@ -74,17 +73,15 @@ def main(arguments: list[str] | None = None) -> None:
         peer = Peer(compiled=not args.tiny, attention=attention)
         record(peer, measure(functools.partial(peer.step, workload, device), workload.batch))
     for model in ("authors", "hugging-face") if args.published else ():
+        if model == "hugging-face" and not has_hugging_face_tvlt():
+            print(f"{model}: skipped, as it needs transformers 4.57", file=sys.stderr)
+            continue
         for compiled, bf16 in [(False, False), (False, True)] + [(True, True)] * (not args.tiny):
             record(Peer(model, compiled, bf16), at_best_batch(Peer(model, compiled, bf16), workload, device))
 
     summary = ours | {"batch": workload.batch, "mel_frames": sum(workload.mel_lengths)}
-    routes = {name: choice.route for name, choice in backend_choices().items()}
-    print(
-        json.dumps(
-            summary
-            | {"workload": dataclasses.asdict(workload), "peers": peers, "routes": routes, "versions": versions(device)}
-        )
-    )
+    summary |= {"workload": dataclasses.asdict(workload), "peers": peers, "backends": backends}
+    print(json.dumps(summary | {"versions": versions(device)}))
 
 
 if __name__ == "__main__":

@@ -5,14 +5,16 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from tvlt_kernels import attention, cumulative_lengths
-from tvlt_kernels.backend.op import Draw
+from tvlt_kernels.backend.op import Draw, Problem
 from tvlt_kernels.ops.attention import OP
+from tvlt_kernels.ops.attention_variants import variant_of
 
 from .baselines import ATTENTION
 from .support import DEVICE, DTYPE, OURS, on_gpu, passes
 from .workload import Workload
 
 RAGGED_AUDIO = [frames // 2 for frames in Workload(ragged=True).mel_lengths]
+GPU_PEERS = ["SDPA cudnn", "SDPA flash", "varlen_attn", "packed flash", "packed flash-3", "xformers"]
 SHAPES = {
     "1 x 520, head 64": ([520], 12, 64),
     "1 x 512, head 32": ([512], 16, 32),
@@ -36,10 +38,16 @@ def dense(lengths, attend):
     return run
 
 
-def contender_for(name, lengths, bounds):
+def contender_for(name, lengths, dim, bounds):
     longest = max(lengths)
     if name in OURS:
         return lambda qkv: attention(qkv, bounds, longest)
+    if name.startswith("packed "):
+        backend = OP.backend(name.removeprefix("packed "))
+        variant = variant_of(sum(lengths), dim, len(lengths), longest, None)
+        if refusal := backend.refusal(Problem(variant, DEVICE, DTYPE)):
+            pytest.skip(f"{name}: {refusal}")
+        return lambda qkv: backend.run(qkv, None, bounds, bounds, longest, longest, None)
     if name == "varlen_attn":
         return lambda qkv: varlen_attn(*qkv.unbind(1), bounds, bounds, longest, longest)
     if name == "xformers":
@@ -51,9 +59,7 @@ def contender_for(name, lengths, bounds):
     return dense(lengths, F.scaled_dot_product_attention)
 
 
-@pytest.mark.parametrize(
-    "contender", [*OURS, "eager", "compiled", *map(on_gpu, ["SDPA cudnn", "SDPA flash", "varlen_attn", "xformers"])]
-)
+@pytest.mark.parametrize("contender", [*OURS, "eager", "compiled", *map(on_gpu, GPU_PEERS)])
 @pytest.mark.parametrize("shape", [name if name.startswith("1 x") else on_gpu(name) for name in SHAPES])
 def test_attention(race, shape, direction, contender):
     lengths, heads, dim = SHAPES[shape]
@@ -61,7 +67,7 @@ def test_attention(race, shape, direction, contender):
     race(
         f"attention: {shape}, {direction}",
         contender,
-        contender_for(contender, lengths, bounds),
+        contender_for(contender, lengths, dim, bounds),
         (qkv,),
         lambda: OP.reference(qkv, None, bounds, bounds, 0, 0, None),
         backward=direction != "forward",

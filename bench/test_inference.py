@@ -32,16 +32,17 @@ def host_clip(seconds, frames):
     return torch.randint(256, (frames, 3, 224, 224), dtype=torch.uint8), 0.1 * torch.randn(44_100 * seconds)
 
 
-@SIZES
+@pytest.mark.parametrize(("seconds", "frames"), [pytest.param(1, 1, id="toy"), (10, 4), (20, 8)])
 @pytest.mark.parametrize("contender", ["tvlt-fast", *PEERS])
 @torch.no_grad()
 def test_one_clip(timed, seconds, frames, contender):
     """Every contender starts from the host's memory, and its logit is read back."""
+    workload = Workload(tiny=seconds == 1)
     if contender == "tvlt-fast":
-        predict = Predictor(Tvlt().to(DEVICE))
+        predict = Predictor(Tvlt(TvltConfig(**workload.sizes)).to(DEVICE))
     else:
         peer, uses_librosa = PEERS[contender], contender.startswith("librosa")
-        model, features = peer.build(Workload(), DEVICE).eval(), by_librosa if uses_librosa else by_torchaudio(DEVICE)
+        model, features = peer.build(workload, DEVICE).eval(), by_librosa if uses_librosa else by_torchaudio(DEVICE)
         model = model.bfloat16() if peer.bf16 else model  # as ours casts its weights once too
         run = peer.running(
             lambda video, mel: model.match(video / 127.5 - 1, mel),

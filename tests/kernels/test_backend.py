@@ -216,3 +216,15 @@ def test_a_back_end_can_be_asked_for_by_name_and_is_recorded():
 def test_an_unknown_back_end_is_refused():
     with pytest.raises(ValueError, match="must be one of auto, kernel"), tvlt_kernels.use_backend("fast"):
         pass
+
+
+def test_a_crash_names_its_back_end_which_can_then_be_excluded(monkeypatch):
+    def lost(*_arguments):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    monkeypatch.setattr(trial, "synchronised_clock", lost)
+    backends = Backend("theirs", "library", lost), KERNEL
+    with pytest.raises(RuntimeError, match="Set TVLT_EXCLUDE=add_layer_norm:theirs"):
+        tried_with_times(monkeypatch, [1, 2], backends)
+    monkeypatch.setenv("TVLT_EXCLUDE", "mlp:triton,add_layer_norm:theirs")
+    assert tried_with_times(monkeypatch, [1, 2], backends).backend == "triton"

@@ -20,15 +20,15 @@ logger = logging.getLogger("tvlt_kernels")
 
 
 @functools.cache
-def _code_digest() -> str:
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".so", ".json"))
+def source_digest(*folders: Path, suffixes: tuple[str, ...] = (".py", ".so")) -> str:
+    files = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
 def cache_folder(card: str) -> Path:
     """Beside torch's own downloads, so TORCH_HOME and XDG_CACHE_HOME move it."""
     versions = f"torch{torch.__version__}-triton{triton.__version__}-cudnn{torch.backends.cudnn.version()}"
-    name = f"{card}-{versions}-{_code_digest()}"
+    name = f"{card}-{versions}-{source_digest(Path(__file__).parents[1])}"
     return Path(torch.hub.get_dir()).parent / "tvlt_kernels" / re.sub(r"[^\w.+-]", "_", name)
 
 

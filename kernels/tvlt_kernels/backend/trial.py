@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 
-from .measure import Accuracy, device_milliseconds, training_work, wall_milliseconds
+from .measure import Accuracy, device_milliseconds, synchronised_clock, training_work, wall_milliseconds
 from .op import Backend, Config, Draw, Op, Problem, Route
 from .requirements import architecture
 
@@ -45,7 +46,12 @@ class TrialInterrupted(Exception):
 
 
 def refusals(op: Op, problem: Problem) -> dict[str, str | None]:
-    return {backend.name: backend.refusal(problem) for backend in op.backends}
+    """For each back end, why it takes no part in the trial, if there is a reason."""
+    excluded = os.environ.get("TVLT_EXCLUDE", "").split(",")
+    return {
+        backend.name: "TVLT_EXCLUDE names it" if f"{op.name}:{backend.name}" in excluded else backend.refusal(problem)
+        for backend in op.backends
+    }
 
 
 class Trial:
@@ -61,8 +67,9 @@ class Trial:
         """Race the back ends, each from its `seeds` or else its defaults. With `tune`, try all their candidates."""
         scores = {}
         references = [self.op.backend("reference")] if self.op.races_reference else []
+        refused = refusals(self.op, self.problem)
         for backend in (*self.op.backends, *references):
-            if refusal := backend.refusal(self.problem):
+            if refusal := refused.get(backend.name):
                 scores[backend.name] = Score(refusal=refusal)
                 continue
             configs = self._starting_configs(backend, (seeds or {}).get(backend.name, {}))
@@ -88,7 +95,16 @@ class Trial:
                 raise TrialInterrupted(f"Triton could not build its launcher or write its cache: {error}") from error
             return Score(configs, fault=_described(error))
         except Exception as error:  # a compiler, a driver or a launch can each refuse in its own way
+            self._raise_if_crashed(backend)
             return Score(configs, fault=_described(error))
+
+    def _raise_if_crashed(self, backend: Backend) -> None:
+        """After an illegal access nothing runs on the card, and the other back ends must not be blamed for it."""
+        try:
+            synchronised_clock()
+        except RuntimeError as error:
+            name = f"{self.op.name}:{backend.name}"
+            raise RuntimeError(f"{name} crashed on this card. Set TVLT_EXCLUDE={name} to run without it") from error
 
     @functools.cached_property
     def _accuracies(self) -> list[Accuracy]:

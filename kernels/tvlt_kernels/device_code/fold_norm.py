@@ -46,7 +46,7 @@ def unfold_norm_kernel(
     D_WEIGHT: tensor, D_BIAS: tensor, D_NORM_WEIGHT: tensor, D_NORM_BIAS: tensor, outputs: tensor,
     WIDTH: constexpr, ACCUMULATE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    """Adds to the four gradients if ACCUMULATE. Else it writes the weight's, and a row a tile for each of the norm's."""
+    """Adds to the four gradients if ACCUMULATE. Else it writes the weight's, and partial sums of the norm's two."""
     row_tile, rows, first_column, columns = locate_tile(WIDTH, BLOCK_M, BLOCK_N)
     present = rows < outputs
     weight = load_tile(WEIGHT, rows, present, columns, WIDTH).to(tl.float32)

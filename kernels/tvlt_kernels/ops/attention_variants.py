@@ -90,7 +90,7 @@ def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
 
 def _arguments(draw: Draw, variant: Variant, lengths: list[int]) -> tuple:
     head_dim, _length, packing, _order = AttentionVariant(*variant)
-    heads = 16 if head_dim == 32 else 12
+    heads = {64: 12, 32: 16}.get(head_dim, 4)  # the base encoder's and decoder's
     cu_keys = _bounds(lengths, draw.device)
     longest = max(lengths, default=0)
     if packing in ("even", "ragged"):

@@ -1,0 +1,1 @@
+"""`python -m bench.card`: everything that there is to check, tune and time on one card."""

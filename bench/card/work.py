@@ -1,0 +1,148 @@
+"""What the jobs do, each in a process of its own. The last line printed is the result, as JSON."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tvlt_fast.ranks import pick_device
+from tvlt_kernels.backend.measure import synchronised_clock, training_work
+from tvlt_kernels.backend.op import OPS, Draw, Op, Problem
+from tvlt_kernels.backend.requirements import architecture
+from tvlt_kernels.backend.trial import Score, Trial, refusals
+
+from .. import resources
+from ..baselines import Peer
+from ..workload import Workload
+
+PROFILED_STEPS = 3
+TOY_TOKENS = 6
+TOY_VARIANTS = {
+    "add_layer_norm": (32,),
+    "add_layer_norm_folded": (32,),
+    "attention": (16, "short", "even"),
+    "masked_mse": (1, 128, 16, 16, 4),
+    "mlp": (32, 64, "gelu"),
+    "patch_embedding": (1, 128, 16, 16, 4, 32),
+    "unmask": (32,),
+}
+
+
+class Work:
+    def __init__(self, tiny: bool) -> None:
+        self.tiny = tiny
+        self.device = pick_device()
+        # Without the tests' help, the interpreter gets bfloat16 wrong.
+        self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+
+    def compile(self, share: str, shares: str) -> int:
+        names = ["unmask"] if self.tiny else resources.triton_ops()
+        part = slice(int(share), None, int(shares))
+        return len(resources.compile_ops(architecture(self.device), torch.bfloat16, names, True, part))
+
+    def compile_peer(self, model: str, attention: str, ragged: str, batch: str, neighbours: str) -> None:
+        """Fills torch.compile's cache. Many do so at once, so each may run out of memory once its graphs are built."""
+        if self.device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(0.8 / int(neighbours))
+        workload = self._workload(ragged, int(batch))
+        with contextlib.suppress(torch.OutOfMemoryError):
+            Peer(model, attention=attention).step(workload, self.device)()
+
+    def check(self, op_name: str, backend_name: str) -> dict:
+        scores = {}
+        for label, trial in self._trials(op_name).items():
+            backend = trial.op.backend(backend_name)
+            configs = backend.default_configs(trial.problem.variant, architecture(self.device))
+            refusal = refusals(trial.op, trial.problem)[backend_name]
+            scores[label] = dataclasses.asdict(Score(refusal=refusal) if refusal else trial.score(backend, configs))
+        return scores
+
+    def run_kernels(self) -> int:
+        """Every kernel's defaults, on sizes that fill no tile, for compute-sanitizer to watch."""
+        runs = 0
+        for trial in [trial for name in OPS for trial in self._trials(name).values()]:
+            op = trial.op
+            variant, device, dtype = trial.problem
+            for backend in op.backends:
+                if backend.route == "kernel" and not refusals(op, trial.problem)[backend.name]:
+                    function = backend.configured(backend.default_configs(variant, architecture(device)))
+                    arguments = op.example(Draw(device, dtype), variant, TOY_TOKENS if self.tiny else 403)
+                    training_work(op.observed(function), arguments)()
+                    runs += 1
+        synchronised_clock()
+        return runs
+
+    def race(self, op_name: str) -> dict:
+        races = {}
+        for label, trial in self._trials(op_name).items():
+            races[label] = dataclasses.asdict(trial.run(tune=True)) | {"sweep": trial.sweep}
+        return races
+
+    def profile(self, ragged: str) -> dict:
+        """Each kernel's share of our step; on a CPU, each operator's."""
+        step = self._workload(ragged).our_step(self.device)
+        for _warm_up in range(3):
+            step()
+        began = synchronised_clock()
+        for _step in range(PROFILED_STEPS):
+            step()
+        step_ms = 1e3 * (synchronised_clock() - began) / PROFILED_STEPS
+        with torch.profiler.profile() as profile:
+            for _step in range(PROFILED_STEPS):
+                step()
+            synchronised_clock()
+        on_gpu = self.device.type == "cuda"
+        rows = []
+        for event in profile.key_averages():
+            if not event.is_user_annotation and (event.device_type.name == "CUDA") == on_gpu:
+                microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+                row = {"launches": event.count / PROFILED_STEPS, "ms": microseconds / 1e3 / PROFILED_STEPS}
+                rows.append({"kernel": event.key[:100]} | row)
+        rows.sort(key=lambda row: -row["ms"])
+        totals = {name: sum(row[name] for row in rows) for name in ("launches", "ms")}
+        return {"step_ms": step_ms, "kernels": rows[:40]} | totals
+
+    def benchmarks(self, file: str, cases: str) -> dict:
+        """A contender that fails costs only its own row."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "benchmarks.json")
+            status = pytest.main([file, "-q", "--tb=short", f"--matching={cases}", f"--benchmark-json={path}"])
+            rows = [
+                {"group": entry["group"], "seconds": entry["stats"]["median"]} | entry["extra_info"]
+                for entry in json.loads(path.read_bytes())["benchmarks"]
+            ]
+        return {"rows": [row for row in rows if not row.get("failed")], "all_passed": status == pytest.ExitCode.OK}
+
+    def _workload(self, ragged: str, batch: int = 32) -> Workload:
+        is_ragged = bool(int(ragged))
+        return Workload(2, 1, 64, is_ragged, tiny=True) if self.tiny else Workload(batch, ragged=is_ragged)
+
+    def _trials(self, op_name: str) -> dict[str, Trial]:
+        op: Op = OPS[op_name]
+        if self.tiny:
+            toy_variants = (TOY_VARIANTS.get(op_name, ()),)
+            op = dataclasses.replace(op, base_variants=toy_variants, hard_examples=lambda _draw, _variant: [])
+        dtype = op.dtype or self.dtype
+        tokens = TOY_TOKENS if self.tiny else None
+        return {
+            op.label(shape, dtype): Trial(op, Problem(shape, self.device, dtype), tokens) for shape in op.base_variants
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("job")
+    parser.add_argument("arguments", nargs="*")
+    args = parser.parse_args()
+    result = getattr(Work(args.tiny), args.job.replace("-", "_"))(*args.arguments)
+    print("\n" + json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
