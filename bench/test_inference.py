@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from tvlt_fast import Predictor, Tvlt, TvltConfig
-from tvlt_fast.train.recipes import Recipe
-from tvlt_fast.train.step import autocast
-from tvlt_fast.train.synthetic import synthetic_batch
+from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.training.step import autocast
+from tvlt_fast.training.synthetic import synthetic_batch
 
 from .baselines import ATTENTION, Inputs, Peer
 from .support import DEVICE, HAS_GPU, by_librosa, by_torchaudio, on_gpu

@@ -6,9 +6,9 @@ import itertools
 import pytest
 
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.train.recipes import Recipe
-from tvlt_fast.train.step import Stepper
-from tvlt_fast.train.synthetic import full_batch
+from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.synthetic import full_batch
 from tvlt_kernels import use_backend
 
 from .padded import pad_and_compile

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from tvlt_fast.ranks import pick_device
-from tvlt_fast.train.logs import METRICS_FILE, read_rows
+from tvlt_fast.training.logs import METRICS_FILE, read_rows
 from tvlt_kernels import HOP, SAMPLE_RATE
 
 from . import media

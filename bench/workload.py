@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.train.recipes import Recipe
-from tvlt_fast.train.step import Stepper
-from tvlt_fast.train.synthetic import synthetic_batch
+from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.synthetic import synthetic_batch
 from tvlt_kernels.backend.measure import synchronised_clock
 
 TINY = {"width": 64, "depth": 2, "heads": 2, "decoder_width": 32, "decoder_depth": 1, "decoder_heads": 1}

@@ -12,7 +12,7 @@ from bench.padded import pad_and_compile
 from bench.workload import Workload
 from tests.models.support import SMALL, random_yardstick
 from tests.tasks.support import CPU, task_of
-from tvlt_fast.train.synthetic import full_batch
+from tvlt_fast.training.synthetic import full_batch
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from .dropin.accelerate import accelerate, accelerated_modules, acceleration_report, restore
     from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
+    from .inference.evaluate import evaluate
+    from .inference.infer import embed, predict, reconstruct, search
+    from .inference.predictor import Predictor
     from .media.clip import Clip, load_clip, load_waveform
     from .models.export import export
-    from .models.predictor import Predictor
     from .models.tvlt import Tvlt, TvltConfig
-    from .train.evaluate import evaluate
-    from .train.infer import embed, predict, reconstruct, search
 
 __all__ = [
     "Clip",
@@ -44,9 +44,9 @@ _MODULES = {
     "errors": ("MediaError", "TvltError", "WeightsError"),
     "media.clip": ("Clip", "load_clip", "load_waveform"),
     "models.export": ("export",),
-    "models.predictor": ("Predictor",),
-    "train.evaluate": ("evaluate",),
-    "train.infer": ("embed", "predict", "reconstruct", "search"),
+    "inference.predictor": ("Predictor",),
+    "inference.evaluate": ("evaluate",),
+    "inference.infer": ("embed", "predict", "reconstruct", "search"),
     "models.tvlt": ("Tvlt", "TvltConfig"),
 }
 

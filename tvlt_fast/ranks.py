@@ -25,15 +25,15 @@ Result = TypeVar("Result")
 class Ranks:
     device: torch.device
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """In place. Host tensors travel by gloo, so summing them does not wait for the GPU."""
-        if self.count > 1:
+        if self.world_size > 1:
             with _reporting_lost_ranks():
                 work = dist.all_reduce(tensor, async_op=True)
                 began = time.perf_counter()
@@ -47,17 +47,19 @@ class Ranks:
         self.sum_(torch.zeros(1))
 
     def gather(self, value: Result) -> list[Result]:
-        values: list[Any] = [value] * self.count
-        if self.count > 1:
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
             with _reporting_lost_ranks():
                 dist.all_gather_object(values, value)
         return values
 
-    def everyones(self, rows: Tensor) -> tuple[Tensor, int]:
+    def all_gather(self, rows: Tensor) -> tuple[Tensor, int]:
         """All ranks' rows in order, with gradients flowing back to their owners, and where this rank's start."""
-        if self.count == 1:
+        if self.world_size == 1:
             return rows, 0
-        counts = self.sum_(torch.zeros(self.count, dtype=torch.int64).index_fill(0, torch.tensor(self.rank), len(rows)))
+        counts = self.sum_(
+            torch.zeros(self.world_size, dtype=torch.int64).index_fill(0, torch.tensor(self.rank), len(rows))
+        )
         first, total = int(counts[: self.rank].sum()), int(counts.sum())
         placed = torch.cat(
             [rows.new_zeros(first, *rows.shape[1:]), rows, rows.new_zeros(total - first - len(rows), *rows.shape[1:])]
@@ -65,11 +67,11 @@ class Ranks:
         # Every rank must take part in the backward, even one with no rows of its own.
         return _Sum.apply(placed.requires_grad_() if torch.is_grad_enabled() else placed), first
 
-    def by_leader(self, work: Callable[[], Result]) -> Result:
+    def on_main(self, work: Callable[[], Result]) -> Result:
         """Only the leader does `work`; every rank gets its result, or its error."""
         outcome: Any = None
         try:
-            outcome = work() if self.leads else None
+            outcome = work() if self.is_main else None
         except TvltError as error:
             outcome = error
         if isinstance(outcome := self.gather(outcome)[0], TvltError):
@@ -113,7 +115,7 @@ def pick_device(kind: str = "auto") -> torch.device:
 
 
 @contextlib.contextmanager
-def joined(device_kind: str) -> Iterator[Ranks]:
+def init_distributed(device_kind: str) -> Iterator[Ranks]:
     device = pick_device(device_kind)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks(device)

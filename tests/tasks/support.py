@@ -5,8 +5,8 @@ import torch
 
 from tests.train.support import cli, flags
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.train.recipes import Recipe
-from tvlt_fast.train.synthetic import labelled_rows
+from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.training.synthetic import labelled_rows
 
 CPU = torch.device("cpu")
 

@@ -24,10 +24,10 @@ from tvlt_fast.tasks import ordering
 from tvlt_fast.tasks.contrast import multiple_instance_contrast, paired_contrast
 from tvlt_fast.tasks.guided_masks import choose_masked
 from tvlt_fast.tasks.reserve_scripts import Planner
-from tvlt_fast.train.presets import RECIPES
-from tvlt_fast.train.recipes import Recipe
-from tvlt_fast.train.step import Stepper
-from tvlt_fast.train.synthetic import full_batch, labelled_rows
+from tvlt_fast.training.presets import RECIPES
+from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.synthetic import full_batch, labelled_rows
 from tvlt_kernels import use_backend
 
 ALONE, EAST, NORTH = Ranks(CPU), [1000.0, 0.0], [0.0, 1000.0]

@@ -18,7 +18,7 @@ from tvlt_fast.batch import Needs
 from tvlt_fast.data import reader
 from tvlt_fast.data.prepare import prepare
 from tvlt_fast.data.source import open_source
-from tvlt_fast.train import feed
+from tvlt_fast.training import feed
 
 LARGE = {"steps": 2, "batch": 40, "window_samples": 65_535, "adam_epsilon": 1e-4}
 

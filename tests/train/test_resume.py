@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.train.support import cli, finish, losses, metrics, snapshot, start, train_arguments, wait_until
 from tvlt_fast import Tvlt
+from tvlt_fast.inference.evaluate import Scores
 from tvlt_fast.models.weights import checkpoints_of
-from tvlt_fast.train.evaluate import Scores
 
 # With a smaller epsilon, AdamW blows the rounding of a near-zero gradient up into a whole step.
 RUN = {"steps": 30, "save_every": 4, "adam_epsilon": 1e-5}
@@ -127,7 +127,7 @@ def test_a_finished_run_is_extended_by_raising_its_steps(clips, undisturbed, tmp
 
 def test_an_extension_that_is_stopped_gives_its_latest_weights(clips, undisturbed, tmp_path, monkeypatch):
     run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
-    monkeypatch.setattr("tvlt_fast.train.loop.score", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr("tvlt_fast.training.loop.score", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     cli(*train_arguments(clips, run, **RUN | {"steps": 50}), status=143)
     latest = Tvlt.from_pretrained(run / "checkpoints/step-0000032")
     torch.testing.assert_close(Tvlt.from_pretrained(run).state_dict(), latest.state_dict(), atol=0, rtol=0)
@@ -176,7 +176,7 @@ def test_a_full_disk_gets_a_message_and_costs_no_checkpoint(clips, undisturbed, 
 
 def test_the_last_few_and_the_best_are_kept(clips, tmp_path, monkeypatch):
     scores = (Scores({"loss": loss}, 8, [], [], {}) for loss in (float("nan"), 5.0, 2.0, 3.0, 4.0, 3.0))
-    monkeypatch.setattr("tvlt_fast.train.loop.score", lambda *_: next(scores))
+    monkeypatch.setattr("tvlt_fast.training.loop.score", lambda *_: next(scores))
     cli(*train_arguments(clips, tmp_path, steps=6, save_every=1, keep=2))
     assert [folder.name for folder in checkpoints_of(tmp_path)] == [f"step-{step:07}" for step in (3, 5, 6)]
     assert (tmp_path / "best").resolve() == checkpoints_of(tmp_path)[0]

@@ -13,8 +13,8 @@ from tests.train.support import cli, finish, losses, metrics, start, train_argum
 from tvlt_fast.data import reader
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.models.weights import checkpoints_of
-from tvlt_fast.train import checkpoints, logs, loop
-from tvlt_fast.train.step import Stepper
+from tvlt_fast.training import checkpoints, logs, loop
+from tvlt_fast.training.step import Stepper
 
 RUN = {"steps": 6, "save_every": 4}
 

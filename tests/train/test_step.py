@@ -14,10 +14,10 @@ from tvlt_fast.errors import RunError
 from tvlt_fast.models.patches import Patches
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.tasks import masks
-from tvlt_fast.train.presets import RECIPES
-from tvlt_fast.train.recipes import Recipe, TrainSettings
-from tvlt_fast.train.step import Stepper
-from tvlt_fast.train.synthetic import full_batch, labelled_rows, synthetic_batch
+from tvlt_fast.training.presets import RECIPES
+from tvlt_fast.training.recipes import Recipe, TrainSettings
+from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.synthetic import full_batch, labelled_rows, synthetic_batch
 from tvlt_kernels import use_backend
 
 CPU = torch.device("cpu")
@@ -111,7 +111,7 @@ def test_steps_are_adamw_with_decay_on_matrices_only():
 
 
 def test_the_rate_warms_up_then_falls():
-    rates = [TrainSettings(steps=100, warmup_share=0.04, learning_rate=1.0).rate_at(step) for step in range(100)]
+    rates = [TrainSettings(steps=100, warmup_share=0.04, learning_rate=1.0).get_lr(step) for step in range(100)]
     assert rates[:5] == [0.25, 0.5, 0.75, 1, 1]
     assert rates[52] == pytest.approx(0.5)
     assert 0 < rates[-1] < 1e-3
@@ -164,7 +164,7 @@ def test_a_step_reads_nothing_back_from_the_device(monkeypatch, name, fields):
     batch = full_batch(recipe.clips, 2, DEVICE, labelled_rows()[0]).to(device)
     if not HAS_GPU:
         monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: mock.MagicMock())
-        monkeypatch.setattr("tvlt_fast.train.step.autocast", lambda *_: torch.autocast("cpu", enabled=False))
+        monkeypatch.setattr("tvlt_fast.training.step.autocast", lambda *_: torch.autocast("cpu", enabled=False))
         monkeypatch.setattr(torch, "autocast", lambda *_, autocast=torch.autocast, **__: autocast("cpu", enabled=False))
     trained = Stepper(recipe.build_task(labelled_rows(3)), recipe.training, Ranks(device))
     with use_backend("kernel"):

@@ -17,9 +17,9 @@ from tvlt_fast import Tvlt, WeightsError
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.prepare import prepare
 from tvlt_fast.data.source import open_source
+from tvlt_fast.inference.evaluate import trained
 from tvlt_fast.models.weights import checkpoints_of
-from tvlt_fast.train import checkpoints
-from tvlt_fast.train.evaluate import trained
+from tvlt_fast.training import checkpoints
 
 STORED = Path(__file__).parents[1] / "stored"
 RUN = STORED / "run-1"

@@ -8,10 +8,7 @@ from collections.abc import Iterable
 import click
 import torch
 
-from tvlt_kernels.backend.op import Op
-from tvlt_kernels.backend.survey import survey
-from tvlt_kernels.backend.trial import Choice, Score
-from tvlt_kernels.device_code.log_mel import EXTENSION
+from tvlt_kernels import EXTENSION, Choice, Op, Score, survey
 
 from ..ranks import pick_device
 from .options import json_option

@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 from .. import outputs
-from ..train.infer import embed
+from ..inference.infer import embed
 from .options import check_suffix, given, inference_options
 from .printing import printable, warn_skipped
 

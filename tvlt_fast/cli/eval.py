@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .. import files, outputs
-from ..train.evaluate import evaluate
+from ..inference.evaluate import evaluate
 from .options import data_option, given, inference_options, json_option
 from .printing import print_table, warn_skipped
 

@@ -7,7 +7,7 @@ import click
 
 from ..data.workers import usable_cores
 from ..tasks import TASKS
-from ..train.recipes import fields_of
+from ..training.recipes import fields_of
 
 data_option = click.option(
     "--data",

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ..train.infer import predict
+from ..inference.infer import predict
 from .options import given, inference_options, json_option
 from .printing import print_results
 

@@ -6,7 +6,7 @@ import click
 
 from .. import outputs
 from ..data.source import open_inputs
-from ..train.infer import reconstruct
+from ..inference.infer import reconstruct
 from .options import check_suffix, given, inference_options, recipe_options
 
 

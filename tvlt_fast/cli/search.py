@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ..train.infer import search
+from ..inference.infer import search
 from .options import data_option, given, inference_options, json_option
 from .printing import print_results
 

@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
-from ..train.launch import train
-from ..train.presets import RECIPES
-from ..train.recipes import Recipe
+from ..training.launch import train
+from ..training.presets import RECIPES
+from ..training.recipes import Recipe
 from .options import data_option, given, recipe_options
 from .printing import messages, progress_bar
 

@@ -4,12 +4,12 @@ from typing import Any
 import click
 import torch
 
-from tvlt_kernels.backend.survey import survey
+from tvlt_kernels import survey
 
 from ..ranks import pick_device
-from ..train import micro_batch
-from ..train.recipes import Recipe
-from ..train.synthetic import labelled_rows
+from ..training import micro_batch
+from ..training.recipes import Recipe
+from ..training.synthetic import labelled_rows
 from .doctor import dtype_option, print_choices
 from .options import given, recipe_options
 from .printing import print_table

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 import tvlt_kernels as ops
-from tvlt_kernels.tensors import compute_dtype
+from tvlt_kernels import compute_dtype
 
 from . import attention
 from .layouts import Layout, find, is_batch_first

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
-from tvlt_kernels.tensors import Lengths
+from tvlt_kernels import Lengths
 
 from ..models.patches import count_audio_patches
 

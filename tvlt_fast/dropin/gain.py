@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tvlt_kernels as ops
-from tvlt_kernels.tensors import compute_dtype
+from tvlt_kernels import compute_dtype
 
 from . import attention
 from .masks import in_graph

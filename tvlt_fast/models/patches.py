@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import tvlt_kernels as ops
-from tvlt_kernels.tensors import FLOATS, Lengths, check_tensor, check_values
+from tvlt_kernels import FLOATS, Lengths, check_tensor, check_values
 
 FRAME_SIZE = 224
 VIDEO_PATCH = (16, 16)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tvlt_kernels as ops
-from tvlt_kernels.mel import STYLES
+from tvlt_kernels import STYLES
 
 from ..batch import Batch, ClipSettings
 from ..errors import SettingError

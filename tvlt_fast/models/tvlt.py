@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import tvlt_kernels as ops
-from tvlt_kernels.tensors import Lengths
+from tvlt_kernels import Lengths
 
 from ..batch import Batch, ClipSettings
 from ..errors import SettingError

@@ -18,9 +18,9 @@ def paired_contrast(x: Tensor, y: Tensor, scale: Tensor | float, ranks: Ranks, d
     """x[i] belongs to y[i]: the mean of both directions' cross-entropy. `decoys` are more wrong answers for x."""
     with torch.autocast(x.device.type, enabled=False):
         x, y = unit(x) * scale, unit(y)
-        (all_x, first), (all_y, _) = ranks.everyones(x), ranks.everyones(y)
+        (all_x, first), (all_y, _) = ranks.all_gather(x), ranks.all_gather(y)
         if decoys is not None:
-            all_y = torch.cat([all_y, ranks.everyones(unit(decoys))[0]])
+            all_y = torch.cat([all_y, ranks.all_gather(unit(decoys))[0]])
         right = torch.arange(first, first + len(x), device=x.device)
         return sum(F.cross_entropy(a @ b.T, right, reduction="sum") for a, b in ((x, all_y), (y, all_x))) / 2  # type: ignore[return-value]
 
@@ -36,7 +36,7 @@ def multiple_instance_contrast(
         videos, candidates, anchors = unit(videos) * scale, unit(candidates), owners.unique()
         foreign = ops.to_device(anchors[:, None] != owners, videos.device)
         own_videos = videos.index_select(0, ops.to_device(first + anchors, videos.device))
-        to_all = (own_videos @ ranks.everyones(candidates)[0].T).logsumexp(1)
+        to_all = (own_videos @ ranks.all_gather(candidates)[0].T).logsumexp(1)
         from_all = (candidates @ videos.T).logsumexp(1).masked_fill(foreign, -torch.inf).logsumexp(1)
         positives = (own_videos @ candidates.T).masked_fill(foreign, -torch.inf).logsumexp(1)
         return (to_all.logaddexp(from_all) - positives).sum()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tvlt_kernels.ops.patches import gather_patches
+from tvlt_kernels import gather_patches
 
 from ..models.patches import Patches
 from ..models.tvlt import Language, Tvlt

@@ -47,7 +47,7 @@ class Ranking(Task):
         if not asked:
             return dict.fromkeys((f"r{depth}" for depth in DEPTHS), 0.0)
         own = torch.cat([torch.empty(0, asked[0][1][1], device=ranks.device), *queries])
-        queries = list(ranks.everyones(own)[0].split([shape[0] for _, shape in asked]))
+        queries = list(ranks.all_gather(own)[0].split([shape[0] for _, shape in asked]))
         wanted = torch.tensor([number for number, _ in asked], device=ranks.device)
 
         right = torch.zeros(len(queries), device=ranks.device)
@@ -57,6 +57,6 @@ class Ranking(Task):
                 scores, is_right = self.relevance(candidate, queries, rows.micro_batch), wanted == numbers[origin]
                 right = scores.where(is_right, right)
                 rivals = torch.cat([rivals, scores.where(~is_right, -torch.inf)[None]]).topk(max(DEPTHS), 0).values
-        right, rivals = ranks.sum_(right), ranks.everyones(rivals)[0]
+        right, rivals = ranks.sum_(right), ranks.all_gather(rivals)[0]
         above = (~(rivals < right - TIE * right.abs().clamp(min=1))).sum(0)  # NaN counts against the query
         return {f"r{depth}": int((above < depth).sum()) / total for depth in DEPTHS}  # a row with no query is a miss

@@ -74,7 +74,7 @@ class VattPretrain(Ranking):
     def _contrast(self, batch: Batch) -> dict[str, Tensor]:
         model, clips, ranks = self.model, batch.clips, self.peers
         # The heads see every rank's clips, so their batch norms are synchronised.
-        states, first = ranks.everyones(model.encode_video(self._kept(model.tubelets(batch), clips, "video")).float())
+        states, first = ranks.all_gather(model.encode_video(self._kept(model.tubelets(batch), clips, "video")).float())
         fine, coarse = self._common_spaces(states)
         heard = torch.tensor([place for place, clip in enumerate(clips) if clip.samples], dtype=torch.int64)
         audio = model.encode_audio(self._kept(model.audio_patches(batch), clips, "audio").of_clips(heard))

@@ -17,10 +17,10 @@ from torch import Tensor
 from ..batch import Batch
 from ..data.manifest import Manifest
 from ..errors import DataError, RunError
+from ..inference.evaluate import score
 from ..ranks import Ranks
 from ..tasks import Task
 from . import checkpoints, run_folder
-from .evaluate import score
 from .feed import Feed
 from .logs import SKIPPED_FILE, Logs
 from .meter import Meter
@@ -73,7 +73,7 @@ class Loop:
             self.owes_validation = self._saves_at(self.step) and state["validation_loss"] is None
             logger.info("Carrying on from step %d", self.step)
         self.saved_step = self.step
-        decoder = ranks.by_leader(lambda: folder.settle_decoder(training, ranks))
+        decoder = ranks.on_main(lambda: folder.settle_decoder(training, ranks))
         self.feed = Feed(task, recipe, training, ranks, self.step, decoder)
         self.meter = Meter(self.stepper)
         self.signals = StopSignals()
@@ -108,7 +108,7 @@ class Loop:
                     self._by_leader(self._save)
                     row |= self._validate()
                 self.meter.restart()
-            if self.ranks.leads:
+            if self.ranks.is_main:
                 report(row)
         self._by_leader(lambda: self.folder.publish(self.checkpoint))  # type: ignore[arg-type]
 
@@ -146,7 +146,7 @@ class Loop:
         """A GPU waits for ever in an exchange that another rank has left, and then cannot be saved from.
         So the hosts first agree that none will leave. A contrastive task's exchanges begin in its passes.
         """
-        if self.task.contrasts_clips and self.ranks.count > 1:
+        if self.task.contrasts_clips and self.ranks.world_size > 1:
             self.ranks.barrier()
             yield
             return
@@ -162,7 +162,7 @@ class Loop:
         if self.step == 1 and idle:
             logger.warning("No clip of the first step counts towards %s; see docs/training.md", " or ".join(idle))
         reasons = self.unreadable.take_new(self.ranks)
-        row |= {"learning_rate": self.settings.rate_at(self.step - 1)}
+        row |= {"learning_rate": self.settings.get_lr(self.step - 1)}
         row |= {"skipped_files": len(self.unreadable.files), "skipped_steps": bad_steps}
 
         def write() -> None:
@@ -218,7 +218,7 @@ class Loop:
         checkpoints.prune(self.folder.run, self.settings.keep)
 
     def _save_after(self, error: BaseException) -> None:
-        if not self.ranks.leads:
+        if not self.ranks.is_main:
             if self.ranks.device.type == "cuda":  # the leader's last update waits for this GPU's gradients
                 with contextlib.suppress(RuntimeError):
                     torch.cuda.synchronize(self.ranks.device)
@@ -244,4 +244,4 @@ class Loop:
             with run_folder.writing_to(self.folder.run):
                 return write()
 
-        return self.ranks.by_leader(guarded)
+        return self.ranks.on_main(guarded)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tvlt_kernels.backend.measure import matmul_flops_per_second
+from tvlt_kernels import matmul_flops_per_second
 
 from ..batch import Batch
 from .step import Stepper, autocast

@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
-from tvlt_kernels.device_code.launch import divide_up
-from tvlt_kernels.tensors import check_tensor
+from tvlt_kernels import check_tensor, divide_up
 
 from ..batch import ClipSettings
-from .patches import FRAME_PATCHES, FRAME_SIZE, count_audio_patches
-from .transformer import Packing, Subset
-from .tvlt import Tvlt
+from ..models.patches import FRAME_PATCHES, FRAME_SIZE, count_audio_patches
+from ..models.transformer import Packing, Subset
+from ..models.tvlt import Tvlt
 
 BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
 

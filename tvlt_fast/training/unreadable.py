@@ -50,7 +50,7 @@ class Unreadable:
 
 def usable_for_validation(rows: Manifest, task: Task, recipe: Recipe, ranks: Ranks) -> bool:
     """Open every row, so that a wrong path shows before the first step and not at the first checkpoint."""
-    spans = share_out(range(len(rows)), ranks.rank, ranks.count, 32)
+    spans = share_out(range(len(rows)), ranks.rank, ranks.world_size, 32)
     workers = min(ranks.loader_workers(recipe.training.workers), len(spans))
     batches = load_batches(
         rows,

@@ -19,8 +19,8 @@ from ..ranks import Ranks, pick_device
 from ..tasks import Task
 from ..tasks.pretrain import Pretrain
 from ..tasks.ranking import Ranking
+from ..training.recipes import Recipe
 from .evaluate import inferring, trained
-from .recipes import Recipe
 from .rows import Rows
 
 logger = logging.getLogger("tvlt_fast")

@@ -53,7 +53,7 @@ class TrainSettings(Settings):
     save_every: int = setting(1000, "steps between checkpoints, each with a validation", low=1, resumable=True)
     keep: int = setting(3, "the latest checkpoints to keep, besides the best", low=2, resumable=True)
 
-    def rate_at(self, step: int) -> float:
+    def get_lr(self, step: int) -> float:
         """For steps counted from 0: a linear rise, then a fall."""
         warmup = math.ceil(self.warmup_share * self.steps)
         if step < warmup:

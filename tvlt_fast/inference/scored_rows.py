@@ -11,8 +11,8 @@ from ..data import splits
 from ..data.manifest import Manifest
 from ..errors import DataError
 from ..models import weights
-from . import run_folder
-from .row_record import RowRecord, identify_videos, shows_any
+from ..training import run_folder
+from ..training.row_record import RowRecord, identify_videos, shows_any
 
 logger = logging.getLogger("tvlt_fast")
 

@@ -18,8 +18,8 @@ from ..errors import DataError
 from ..media.segment import consecutive_windows
 from ..ranks import Ranks
 from ..tasks import Task
-from .micro_batch import micro_batch_for
-from .recipes import Recipe
+from ..training.micro_batch import micro_batch_for
+from ..training.recipes import Recipe
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
 
@@ -38,7 +38,7 @@ class Rows:
         self._needs = Needs(sound=False) if frames_only else task.needs
         self.micro_batch = micro_batch_for(recipe, task, ranks.device)
         self._workers = ranks.loader_workers(recipe.training.workers)
-        self._spans = share_out(range(len(manifest)), ranks.rank, ranks.count, self.micro_batch)
+        self._spans = share_out(range(len(manifest)), ranks.rank, ranks.world_size, self.micro_batch)
         self.skipped: list[tuple[str, str]] = []  # for each row that could not be read: its file, and why
         self.first_batch: Batch | None = None
 

@@ -13,12 +13,12 @@ from ..data.manifest import Manifest
 from ..data.source import open_source
 from ..errors import DataError, WeightsError
 from ..models import weights
-from ..ranks import Ranks, joined
+from ..ranks import Ranks, init_distributed
 from ..tasks import Task
-from .recipes import Recipe, migrated
+from ..training.recipes import Recipe, migrated
+from ..training.step import autocast
 from .rows import Rows, check_labels
 from .scored_rows import choose_rows
-from .step import autocast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ def evaluate(run: str | os.PathLike, data: str | os.PathLike, split: str | None 
     chosen = choose_rows(run, open_source(data), split)
     rows = chosen.rows
     check_labels(task, rows, training=False)
-    with joined(recipe.training.device) as ranks:
+    with init_distributed(recipe.training.device) as ranks:
         scores = score(task, recipe, rows, ranks, task.score)
     if not scores.metrics and not scores.submission:
         raise DataError(f"{rows.name} has neither answers to score nor a question_id column; use `tvlt-fast predict`")

@@ -13,11 +13,11 @@ from .. import files
 from ..data.shards import check_serves
 from ..data.source import open_source
 from ..errors import RunError
-from ..ranks import Ranks, joined
+from ..inference.rows import check_labels
+from ..ranks import Ranks, init_distributed
 from . import run_folder
 from .loop import Loop, Report, Stopped
 from .recipes import Recipe
-from .rows import check_labels
 from .run_folder import RunFolder, Start
 from .unreadable import usable_for_validation
 
@@ -39,7 +39,7 @@ def train(
 ) -> Outcome:
     """What `tvlt-fast train` does: start a run, or carry on with it. The leader calls `report` after each step."""
     try:
-        with joined(recipe.training.device) as ranks, contextlib.ExitStack() as held:
+        with init_distributed(recipe.training.device) as ranks, contextlib.ExitStack() as held:
             if loop := _prepare(recipe, data, Path(run), ranks, held, accept_changed_data):
                 loop.run(report)
     except Stopped as stop:
@@ -57,8 +57,8 @@ def _prepare(
 ) -> Loop | None:
     """None if the run has finished."""
     settings = recipe.training
-    if settings.batch < ranks.count:
-        raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.count} ranks without a clip")
+    if settings.batch < ranks.world_size:
+        raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.world_size} ranks without a clip")
     manifest = open_source(data)
     check_serves(manifest, recipe.clips)
     folder = RunFolder(run, recipe, manifest)
@@ -69,7 +69,7 @@ def _prepare(
             held.enter_context(files.exclusively(run, "training"))
             return folder.claim(ranks.loader_workers(settings.workers), accept_changed_data)
 
-    start = ranks.by_leader(claim)
+    start = ranks.on_main(claim)
     if start is None:
         logger.warning("%s has already finished its %d steps; raise --steps to extend it", run, settings.steps)
         return None

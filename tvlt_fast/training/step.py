@@ -104,7 +104,7 @@ class Stepper:
         for now, before in self._statistics:
             now.copy_(before.where(is_bad > 0, now))
         for group in self.optimiser.param_groups:
-            group["lr"] = self.settings.rate_at(number)
+            group["lr"] = self.settings.get_lr(number)
         # As under a GradScaler, the fused optimiser then skips the update on the device.
         self.optimiser.grad_scale, self.optimiser.found_inf = None, is_bad  # type: ignore[attr-defined]
         self.optimiser.step()

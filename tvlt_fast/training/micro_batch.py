@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from tvlt_kernels.backend.cache import cache_folder
+from tvlt_kernels import cache_folder
 
 from .. import files
 from ..batch import Cells
@@ -45,7 +45,7 @@ def micro_batch_for(recipe: Recipe, task: Task, device: torch.device) -> int:
 def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     if not task.contrasts_clips:
         return micro_batch_for(recipe, task, ranks.device)
-    asked, share = recipe.training.micro_batch, -(-recipe.training.batch // ranks.count)
+    asked, share = recipe.training.micro_batch, -(-recipe.training.batch // ranks.world_size)
     if recipe.training.batch < 2:
         raise SettingError(f"{recipe.task_name} contrasts clips, so batch must be 2 or more")
     if 0 < asked < share:

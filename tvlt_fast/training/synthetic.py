@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import tvlt_kernels as ops
-from tvlt_kernels.backend.op import Draw
+from tvlt_kernels import Draw
 
 from ..batch import Batch, Cells, ClipInfo, ClipSettings
 from ..models.patches import FRAME_SIZE

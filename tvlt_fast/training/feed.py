@@ -44,7 +44,7 @@ class Feed:
         if not (self._holds_step or task.counts_every_clip):
             header_workers = -(-workers // 4)
             # One job a worker makes a step, and each worker runs two jobs ahead.
-            self._headers_a_job = -(-settings.batch // (ranks.count * max(header_workers, 1)))
+            self._headers_a_job = -(-settings.batch // (ranks.world_size * max(header_workers, 1)))
             spans = (span for step in steps for span in self._spans(step, self._headers_a_job))
             self._headers = load(spans, workers=header_workers, device=torch.device("cpu"), headers_only=True)
 
@@ -72,4 +72,4 @@ class Feed:
 
     def _spans(self, step: int, size: int) -> list[range]:
         positions = range(step * self._settings.batch, (step + 1) * self._settings.batch)
-        return share_out(positions, self._ranks.rank, self._ranks.count, size)
+        return share_out(positions, self._ranks.rank, self._ranks.world_size, size)

@@ -1,0 +1,1 @@
+"""Using trained weights: eval, predict, search, embed and the Predictor."""
