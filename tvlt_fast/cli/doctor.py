@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import click
 import torch
 
-from tvlt_kernels import EXTENSION, Choice, Op, Score, survey
+from tvlt_kernels import Choice, Op, Score, has_cuda_extension, survey
 
 from ..ranks import pick_device
 from .options import json_option
@@ -62,7 +62,7 @@ def _check(score: Score) -> str:
 def versions(device: torch.device) -> dict[str, str]:
     installed = {each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name}
     found = {"python": platform.python_version()} | {name: installed.get(name, "not installed") for name in PACKAGES}
-    found["CUDA extension"] = "built" if importlib.util.find_spec(EXTENSION) else "not built"
+    found["CUDA extension"] = "built" if has_cuda_extension() else "not built"
     if device.type != "cuda":
         return found | {"device": "CPU (torch sees no GPU)"}
     card = torch.cuda.get_device_properties(device)

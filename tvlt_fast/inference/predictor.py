@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
-from tvlt_kernels import check_tensor, divide_up
+from tvlt_kernels import check_tensor
 
 from ..batch import ClipSettings
 from ..models.patches import FRAME_PATCHES, FRAME_SIZE, count_audio_patches
@@ -77,7 +78,7 @@ class Predictor:
         config, samples = self._model.config, len(waveform)
         self._model.check_fits(ClipSettings(len(frames), max(samples, 1)))
         longest = config.max_audio_steps * config.audio_patch_size[0]
-        size = len(frames), min(BUCKET * divide_up(ops.count_mel_frames(samples), BUCKET), longest)
+        size = len(frames), min(BUCKET * math.ceil(ops.count_mel_frames(samples) / BUCKET), longest)
         if size not in self._slots:
             with torch.inference_mode(False), torch.device(self.device):
                 empty = torch.zeros(1, *frames.shape, dtype=torch.uint8), torch.zeros(1, size[1] * ops.HOP - 1)

@@ -1,6 +1,7 @@
 """Calls the CUDA log-Mel in csrc/."""
 
 import importlib
+import importlib.util
 
 import torch
 from torch import Tensor
@@ -10,6 +11,10 @@ from .launch import is_traced
 from .registration import RegisteredOp
 
 EXTENSION = "tvlt_kernels._cuda"
+
+
+def has_cuda_extension() -> bool:
+    return importlib.util.find_spec(EXTENSION) is not None
 
 
 @RegisteredOp
