@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tvlt_fast import Predictor, Tvlt, TvltConfig
-from tvlt_fast.training.recipes import Recipe
-from tvlt_fast.training.step import autocast
+from tvlt_fast.recipes.recipe import Recipe
+from tvlt_fast.recipes.runtime import autocast
 from tvlt_fast.training.synthetic import synthetic_batch
 
 from .baselines import ATTENTION, Inputs, Peer

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.training.step import Stepper
 from tvlt_fast.training.synthetic import full_batch
 from tvlt_kernels import use_backend

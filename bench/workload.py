@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.training.step import Stepper
 from tvlt_fast.training.synthetic import synthetic_batch
 from tvlt_kernels.backend.measure import synchronised_clock

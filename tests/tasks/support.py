@@ -5,7 +5,7 @@ import torch
 
 from tests.train.support import cli, flags
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.training.synthetic import labelled_rows
 
 CPU = torch.device("cpu")

@@ -20,12 +20,12 @@ from tvlt_fast.models.padded import Padding
 from tvlt_fast.models.reserve_layers import PositionScaling, centred
 from tvlt_fast.models.vatt import relative_buckets
 from tvlt_fast.ranks import Ranks
+from tvlt_fast.recipes.presets import RECIPES
+from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.tasks import ordering
 from tvlt_fast.tasks.contrast import multiple_instance_contrast, paired_contrast
 from tvlt_fast.tasks.guided_masks import choose_masked
 from tvlt_fast.tasks.reserve_scripts import Planner
-from tvlt_fast.training.presets import RECIPES
-from tvlt_fast.training.recipes import Recipe
 from tvlt_fast.training.step import Stepper
 from tvlt_fast.training.synthetic import full_batch, labelled_rows
 from tvlt_kernels import use_backend

@@ -1,8 +1,8 @@
 import pytest
 
 from tvlt_fast.errors import SettingError
-from tvlt_fast.training.presets import RECIPES
-from tvlt_fast.training.recipes import Recipe
+from tvlt_fast.recipes.presets import RECIPES
+from tvlt_fast.recipes.recipe import Recipe
 
 
 def test_pretrain_has_the_papers_settings():

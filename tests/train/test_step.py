@@ -13,9 +13,9 @@ from tvlt_fast.batch import ClipInfo
 from tvlt_fast.errors import RunError
 from tvlt_fast.models.patches import Patches
 from tvlt_fast.ranks import Ranks
+from tvlt_fast.recipes.presets import RECIPES
+from tvlt_fast.recipes.recipe import Recipe, TrainSettings
 from tvlt_fast.tasks import masks
-from tvlt_fast.training.presets import RECIPES
-from tvlt_fast.training.recipes import Recipe, TrainSettings
 from tvlt_fast.training.step import Stepper
 from tvlt_fast.training.synthetic import full_batch, labelled_rows, synthetic_batch
 from tvlt_kernels import use_backend

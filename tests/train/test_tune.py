@@ -6,8 +6,8 @@ import torch
 from tests.kernels.support import HAS_GPU, needs_gpu
 from tests.train.support import QUICK, cli
 from tvlt_fast.errors import OutOfMemory
+from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.training import micro_batch
-from tvlt_fast.training.recipes import Recipe
 
 
 @pytest.mark.parametrize(

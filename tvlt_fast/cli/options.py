@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from ..data.workers import usable_cores
+from ..recipes.recipe import fields_of
 from ..tasks import TASKS
-from ..training.recipes import fields_of
 
 data_option = click.option(
     "--data",

@@ -9,7 +9,7 @@ from ..data.shards import SKIPPED_FILE
 from ..data.source import open_source
 from ..media.bridges import Speaker, Transcriber
 from ..ranks import pick_device
-from ..training.recipes import Recipe
+from ..recipes.recipe import Recipe
 from .options import given, recipe_options, workers_option
 from .printing import printable, progress_bar, warn_skipped
 

@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
+from ..recipes.presets import RECIPES
+from ..recipes.recipe import Recipe
 from ..training.launch import train
-from ..training.presets import RECIPES
-from ..training.recipes import Recipe
 from .options import data_option, given, recipe_options
 from .printing import messages, progress_bar
 

@@ -7,8 +7,8 @@ import torch
 from tvlt_kernels import survey
 
 from ..ranks import pick_device
+from ..recipes.recipe import Recipe
 from ..training import micro_batch
-from ..training.recipes import Recipe
 from ..training.synthetic import labelled_rows
 from .doctor import dtype_option, print_choices
 from .options import given, recipe_options

@@ -14,9 +14,9 @@ from ..data.source import open_source
 from ..errors import DataError, WeightsError
 from ..models import weights
 from ..ranks import Ranks, init_distributed
+from ..recipes.recipe import Recipe, migrated
+from ..recipes.runtime import autocast
 from ..tasks import Task
-from ..training.recipes import Recipe, migrated
-from ..training.step import autocast
 from .rows import Rows, check_labels
 from .scored_rows import choose_rows
 

@@ -16,10 +16,10 @@ from ..errors import DataError, TvltError, WeightsError
 from ..media.clip import load_central_waveform
 from ..models import weights
 from ..ranks import Ranks, pick_device
+from ..recipes.recipe import Recipe
 from ..tasks import Task
 from ..tasks.pretrain import Pretrain
 from ..tasks.ranking import Ranking
-from ..training.recipes import Recipe
 from .evaluate import inferring, trained
 from .rows import Rows
 

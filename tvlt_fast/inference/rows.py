@@ -17,9 +17,9 @@ from ..data.tables import ROW
 from ..errors import DataError
 from ..media.segment import consecutive_windows
 from ..ranks import Ranks
+from ..recipes.recipe import Recipe
+from ..recipes.runtime import micro_batch_for
 from ..tasks import Task
-from ..training.micro_batch import micro_batch_for
-from ..training.recipes import Recipe
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
 

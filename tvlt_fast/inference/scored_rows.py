@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from ..data import splits
 from ..data.manifest import Manifest
+from ..data.row_record import RowRecord, identify_videos, shows_any
+from ..data.run_record import known_rows
 from ..errors import DataError
 from ..models import weights
-from ..training import run_folder
-from ..training.row_record import RowRecord, identify_videos, shows_any
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -38,7 +38,7 @@ class ScoredRows:
 
 def choose_rows(source: str | os.PathLike, manifest: Manifest, split: str | None) -> ScoredRows:
     """The named split; by default test, else val. Data without a `split` column has the run's, if it is its own."""
-    record = run_folder.known_rows(_run_of(Path(source).expanduser()), manifest)
+    record = known_rows(_run_of(Path(source).expanduser()), manifest)
     rows = manifest
     if split != "all" and manifest.has("split"):
         split, rows = splits.rows_of_split(manifest, split)

@@ -13,9 +13,9 @@ from ..data.loader import load_batches
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
 from ..ranks import Ranks
+from ..recipes.recipe import Recipe
 from ..tasks import Task
 from .micro_batch import training_micro_batch
-from .recipes import Recipe
 
 HELD_WHOLE = 32  # clips; a step of no more is decoded before it starts
 

@@ -15,9 +15,9 @@ from ..data.source import open_source
 from ..errors import RunError
 from ..inference.rows import check_labels
 from ..ranks import Ranks, init_distributed
+from ..recipes.recipe import Recipe
 from . import run_folder
 from .loop import Loop, Report, Stopped
-from .recipes import Recipe
 from .run_folder import RunFolder, Start
 from .unreadable import usable_for_validation
 

@@ -19,12 +19,12 @@ from ..data.manifest import Manifest
 from ..errors import DataError, RunError
 from ..inference.evaluate import score
 from ..ranks import Ranks
+from ..recipes.recipe import Recipe
 from ..tasks import Task
 from . import checkpoints, run_folder
 from .feed import Feed
 from .logs import SKIPPED_FILE, Logs
 from .meter import Meter
-from .recipes import Recipe
 from .run_folder import RunFolder, Start
 from .step import Stepper
 from .stopping import StopSignals

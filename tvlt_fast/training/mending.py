@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from ..data import fingerprint, shards, splits
 from ..data.manifest import Manifest
+from ..data.row_record import FORMERLY_TRAINED, RowRecord, shows_any
 from ..data.survey import survey
 from ..data.tables import ROW
-from .row_record import FORMERLY_TRAINED, RowRecord, shows_any
 
 
 def carry_over(old: RowRecord, new: RowRecord, has_splits: bool) -> RowRecord:

@@ -10,7 +10,8 @@ import torch
 from tvlt_kernels import matmul_flops_per_second
 
 from ..batch import Batch
-from .step import Stepper, autocast
+from ..recipes.runtime import autocast
+from .step import Stepper
 
 
 class Meter:

@@ -1,27 +1,22 @@
 """How many clips a GPU takes at once: found by `tvlt-fast tune`, and remembered for that card and model."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-
-from tvlt_kernels import cache_folder
 
 from .. import files
 from ..batch import Cells
 from ..errors import OutOfMemory, SettingError
 from ..ranks import Ranks
+from ..recipes.recipe import Recipe
+from ..recipes.runtime import micro_batch_file, micro_batch_for
 from ..tasks import Task
-from .recipes import Recipe
 from .step import Stepper
 from .synthetic import full_batch
 
-DEFAULT = 32
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 USABLE_MEMORY = 0.85  # the rest is for fragmentation, decoding and communication
 
@@ -31,15 +26,6 @@ class Timing:
     micro_batch: int
     clips_per_s: float
     peak_gib: float
-
-
-def micro_batch_for(recipe: Recipe, task: Task, device: torch.device) -> int:
-    if recipe.training.micro_batch or device.type != "cuda":
-        return recipe.training.micro_batch or DEFAULT
-    try:
-        return int(_record(recipe, task, device).read_text())
-    except (OSError, ValueError):
-        return DEFAULT
 
 
 def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
@@ -80,16 +66,7 @@ def remember_best(timings: list[Timing], recipe: Recipe, task: Task, device: tor
     """The smallest within 2% of the fastest: beyond that, more clips cost memory and gain nothing."""
     fastest = max(each.clips_per_s for each in timings)
     best = min(each.micro_batch for each in timings if each.clips_per_s >= 0.98 * fastest)
-    path = _record(recipe, task, device)
+    path = micro_batch_file(recipe, task, device)
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(path, f"{best}\n")
     return best
-
-
-def _record(recipe: Recipe, task: Task, device: torch.device) -> Path:
-    training = recipe.training
-    precision = "bf16" if training.precision == "auto" else training.precision
-    shapes = [dataclasses.asdict(each) for each in (task.model.config, recipe.clips, recipe.task)]
-    del shapes[0]["outputs"]  # `tune` does not know the data's labels
-    digest = hashlib.sha256(json.dumps([shapes, precision, training.recompute]).encode()).hexdigest()[:12]
-    return cache_folder(torch.cuda.get_device_name(device)) / f"micro-batch-{recipe.task_name}-{digest}.txt"

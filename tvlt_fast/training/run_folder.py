@@ -18,17 +18,16 @@ from ..checksums import STATE_FILE
 from ..data import fingerprint, splits
 from ..data.decoders import Packing, choose_decoder
 from ..data.manifest import Manifest
+from ..data.row_record import HELD_OUT_FILE, ROWS_FILE, RowRecord
+from ..data.run_record import FORMAT_VERSION, RUN_FILE, known_rows, read_record
 from ..errors import RunError
 from ..models import weights
 from ..ranks import Ranks
+from ..recipes.recipe import Recipe
 from . import checkpoints, mending
 from .checkpoints import BEST_LINK, WEIGHT_FILES
 from .logs import BOARD_FOLDER, METRICS_FILE, SKIPPED_FILE
-from .recipes import Recipe
-from .row_record import HELD_OUT_FILE, ROWS_FILE, RowRecord
 
-FORMAT_VERSION = 2
-RUN_FILE = "run.json"
 OWN_NAMES = (
     *(RUN_FILE, ROWS_FILE, HELD_OUT_FILE, METRICS_FILE, SKIPPED_FILE, BOARD_FOLDER),
     *(weights.CHECKPOINTS, BEST_LINK, STATE_FILE, *WEIGHT_FILES),
@@ -45,28 +44,6 @@ class Start:
     is_training: np.ndarray  # a flag for each row of the data
     is_validation: np.ndarray
     validation_set: int  # how often the validation rows have changed
-
-
-def read_record(run: Path) -> dict[str, Any] | None:
-    """The run.json that `train` wrote, if there is one."""
-    try:
-        record = json.loads((run / RUN_FILE).read_bytes())
-        is_ours = "task" in record["recipe"] and isinstance(record["data"], str)
-        if is_ours and record["format_version"] > FORMAT_VERSION:
-            raise RunError(f"{run} has format version {record['format_version']}; upgrade tvlt-fast to use it")
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return record if is_ours else None
-
-
-def known_rows(run: Path, manifest: Manifest) -> RowRecord | None:
-    """The run's record of its rows. Format version 1 kept none, but it can be made again from the same data."""
-    record = read_record(run)
-    if record is None:
-        return None
-    fields = record["recipe"]
-    rows = RowRecord.read(run)
-    return rows or RowRecord.of_version_1(manifest, record["data"], fields["validation_share"], fields["seed"])
 
 
 def refuse_foreign(run: Path, data: str | os.PathLike) -> None:

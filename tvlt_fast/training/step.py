@@ -1,6 +1,5 @@
 """One optimiser step. The host never waits for the device in here."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,13 +12,9 @@ from ..batch import Batch
 from ..errors import OutOfMemory
 from ..models.transformer import Transformer
 from ..ranks import Ranks
+from ..recipes.recipe import TrainSettings
+from ..recipes.runtime import autocast
 from ..tasks import Task
-from .recipes import TrainSettings
-
-
-def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
-    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
 
 
 class Stepper:

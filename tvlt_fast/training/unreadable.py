@@ -11,8 +11,8 @@ from ..data.manifest import Manifest
 from ..data.sampling import share_out
 from ..errors import DataError
 from ..ranks import Ranks
+from ..recipes.recipe import Recipe
 from ..tasks import Task
-from .recipes import Recipe
 
 TOLERATED_FILES = 20  # so many may be unreadable however few there are
 TELLING_READS = 1000  # a share of fewer could be bad luck

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from .. import files
-from ..data import fingerprint, shards, splits, version_1
-from ..data.manifest import Manifest
-from ..data.tables import ROW
+from . import fingerprint, shards, splits, version_1
+from .manifest import Manifest
+from .tables import ROW
 
 ROWS_FILE, HELD_OUT_FILE = "rows.parquet", "held_out.jsonl"
 FORMERLY_TRAINED = "former"  # the split of a row that was trained on, and has since left the data

@@ -1,0 +1,1 @@
+"""The settings of a run, which training writes and inference reads back."""

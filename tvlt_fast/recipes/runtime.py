@@ -1,0 +1,40 @@
+"""How a recipe runs on a device, in training and in inference: its precision and its micro-batch."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+
+from tvlt_kernels import cache_folder
+
+from ..tasks import Task
+from .recipe import Recipe
+
+DEFAULT_MICRO_BATCH = 32
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
+
+
+def micro_batch_for(recipe: Recipe, task: Task, device: torch.device) -> int:
+    if recipe.training.micro_batch or device.type != "cuda":
+        return recipe.training.micro_batch or DEFAULT_MICRO_BATCH
+    try:
+        return int(micro_batch_file(recipe, task, device).read_text())
+    except (OSError, ValueError):
+        return DEFAULT_MICRO_BATCH
+
+
+def micro_batch_file(recipe: Recipe, task: Task, device: torch.device) -> Path:
+    """Where `tvlt-fast tune` keeps what it found for this card and model."""
+    training = recipe.training
+    precision = "bf16" if training.precision == "auto" else training.precision
+    shapes = [dataclasses.asdict(section) for section in (task.model.config, recipe.clips, recipe.task)]
+    del shapes[0]["outputs"]  # `tune` does not know the data's labels
+    digest = hashlib.sha256(json.dumps([shapes, precision, training.recompute]).encode()).hexdigest()[:12]
+    return cache_folder(torch.cuda.get_device_name(device)) / f"micro-batch-{recipe.task_name}-{digest}.txt"
