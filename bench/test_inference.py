@@ -105,11 +105,11 @@ def test_retrieval_pairs(timed, tiny, contender):
         task.model.to(DEVICE).eval()
         batch = synthetic_batch(workload.mel_lengths, workload.frames, DEVICE)
         with autocast("bf16", DEVICE):
-            queries, candidate = task.queries(batch), task.candidates(batch)[0]
+            queries, candidate = task.ranker.queries(batch), task.ranker.candidates(batch)[0]
 
         def score():
             with autocast("bf16", DEVICE):
-                return task.relevance(candidate, queries, workload.batch)
+                return task.ranker.relevance(candidate, queries, workload.batch)
     else:
         peer, inputs = Peer(attention=contender), Inputs.of(workload, DEVICE)
         model, contender = peer.build(workload, DEVICE).eval(), str(peer)

@@ -11,7 +11,7 @@ from bench.baselines import Peer, authors_architecture
 from bench.padded import pad_and_compile
 from bench.workload import Workload
 from tests.models.support import SMALL, random_yardstick
-from tests.tasks.support import CPU, task_of
+from tests.tasks.support import CPU, clips_of, task_of
 from tvlt_fast.training.synthetic import full_batch
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +45,7 @@ def test_the_authors_architecture_computes_what_the_yardstick_does():
 @pytest.mark.parametrize("name", ["vatt-tiny", "merlot-tiny", "reserve-tiny"])
 def test_the_padded_baseline_computes_what_the_packed_model_does(name):
     task = task_of(name)
-    (losses,) = task.passes(full_batch(task.clips, 3, CPU))
+    (losses,) = task.passes(full_batch(clips_of(name), 3, CPU))
     expected = losses()
     pad_and_compile(task.model, compiled=False)
     torch.testing.assert_close(losses(), expected, atol=1e-3, rtol=1e-4)

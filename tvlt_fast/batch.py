@@ -1,6 +1,7 @@
 """What the loader hands to a task. It needs no media library, so a benchmark can build one too."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -99,4 +100,9 @@ class Batch:
         return [ops.count_mel_frames(clip.samples) if clip.samples else 0 for clip in self.clips]
 
     def mel(self) -> Tensor:
+        """[clips, frames, 128]. It is computed once, however many objectives ask."""
+        return self._mel
+
+    @functools.cached_property
+    def _mel(self) -> Tensor:
         return ops.log_mel(self.waveforms, [clip.samples for clip in self.clips])[0]

@@ -24,6 +24,10 @@ def task_of(recipe, rows=None, **fields):
     return Recipe.load(recipe, **fields).build_task(labelled_rows(6) if rows is None else rows)
 
 
+def clips_of(recipe, **fields):
+    return Recipe.load(recipe, **fields).clips
+
+
 def rows_of(manifest):
     """With absolute paths, so that they can be written anywhere."""
     with manifest.open() as file:

@@ -2,19 +2,15 @@ import json
 
 import pytest
 
-from tvlt_fast import Tvlt
 from tvlt_fast.errors import SettingError
-from tvlt_fast.tasks.classify import Classify
+from tvlt_fast.tasks import TASKS
+from tvlt_fast.tasks.classify import ClassLabels
 from tvlt_fast.tasks.labels import read_labels
 from tvlt_fast.tasks.supervised import BadLabel, LabelSettings
 
 
-def classify(labels):
-    return Classify(Tvlt.untrained(labels, width=16, depth=1, heads=1, decoder_depth=0), LabelSettings())
-
-
 def labels_of(*cells):
-    return Classify.labels_of(LabelSettings(), [{"label": cell} for cell in cells])
+    return TASKS["classify"].labels_of(LabelSettings(), [{"label": cell} for cell in cells])
 
 
 @pytest.mark.parametrize(
@@ -29,8 +25,8 @@ def labels_of(*cells):
 def test_spellings_of_a_class_are_one_class_named_by_the_commonest(spellings):
     labels = labels_of(*reversed(spellings), spellings[0], "zebra")
     assert labels == [spellings[0], "zebra"]
-    task = classify(labels)
-    assert {int(task.target({"label": spelling})) for spelling in spellings} == {0}
+    scheme = ClassLabels(labels)
+    assert {int(scheme.target({"label": spelling})) for spelling in spellings} == {0}
 
 
 def test_classes_that_differ_keep_their_names_and_their_order():
@@ -39,13 +35,13 @@ def test_classes_that_differ_keep_their_names_and_their_order():
 
 
 def test_a_model_whose_labels_tell_cases_apart_still_does():
-    task = classify(["A", "a"])
-    assert [int(task.target({"label": label})) for label in "Aa"] == [0, 1]
+    scheme = ClassLabels(["A", "a"])
+    assert [int(scheme.target({"label": label})) for label in "Aa"] == [0, 1]
 
 
 def test_several_classes_in_a_row_are_refused():
     with pytest.raises(BadLabel, match="lists 2 classes"):
-        classify(["cat", "dog"]).target({"label": ["cat", "dog"]})
+        ClassLabels(["cat", "dog"]).target({"label": ["cat", "dog"]})
 
 
 LABELS = [f"class {name}" for name in "lkjihgfedcba"]

@@ -9,9 +9,8 @@ from hypothesis import given
 from tests.kernels.support import seeds
 from tests.tasks.support import GivenRows, task_of
 from tvlt_fast.batch import Batch, ClipInfo
-from tvlt_fast.tasks import ordering
+from tvlt_fast.tasks import ordering, ranking
 from tvlt_fast.tasks.emotion import NAMES
-from tvlt_fast.tasks.ranking import Ranking
 from tvlt_fast.tasks.supervised import BadLabel
 from tvlt_fast.tasks.vqa import normalised, soft_scores
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def scored(task, logits, rows):
     clips = (ClipInfo(0, 0, 0, cells=cells) for cells in rows)
-    return task.score(GivenRows(zip(clips, torch.as_tensor(logits).float(), strict=True)))
+    return task.score(GivenRows(zip(clips, torch.as_tensor(logits).float(), strict=True))).metrics
 
 
 @given(seeds)
@@ -64,10 +63,10 @@ def test_emotion_scores_are_scikit_learns_whatever_the_columns_order(seed):
 
 def test_emotions_may_be_named_in_one_column():
     task = task_of("emotion-tiny")
-    assert task.target({"label": "Sadness; fear"}).tolist() == [0, 1, 0, 1, 0, 0]
-    assert not task.target({"label": "neutral"}).any()
+    assert task.evaluator.scheme.target({"label": "Sadness; fear"}).tolist() == [0, 1, 0, 1, 0, 0]
+    assert not task.evaluator.scheme.target({"label": "neutral"}).any()
     with pytest.raises(BadLabel, match="'bored' is not one of happy"):
-        task.target({"label": "happy|bored"})
+        task.evaluator.scheme.target({"label": "happy|bored"})
 
 
 def test_vqa_scores_follow_the_benchmark():
@@ -81,15 +80,18 @@ def test_vqa_scores_follow_the_benchmark():
 
 def test_an_answer_outside_the_list_scores_nowhere():
     task = task_of("vqa-tiny", [{"answer": "yes"}] * 3 + [{"answer": "no|no|no|2"}, {"answer": "rare"}], answers=2)
-    assert task.labels == ["yes", "rare"]
-    assert task.target({"answer": "no"}).tolist() == [0, 0]
-    assert task.target({"answer": [{"answer": "Yes", "score": 0.6}]}).tolist() == pytest.approx([0.6, 0])
+    assert task.model.labels == ["yes", "rare"]
+    assert task.evaluator.scheme.target({"answer": "no"}).tolist() == [0, 0]
+    assert task.evaluator.scheme.target({"answer": [{"answer": "Yes", "score": 0.6}]}).tolist() == pytest.approx(
+        [0.6, 0]
+    )
 
 
-class Table(Ranking):
+class Table:
     """Query q scores candidate c as the table says. A clip with no samples has no query."""
 
-    weights = counts = passes = None
+    def __init__(self, scores):
+        self.scores = scores
 
     def queries(self, batch):
         return [torch.full((clip.samples, 1), float(clip.row)) for clip in batch.clips]
@@ -98,15 +100,14 @@ class Table(Ranking):
         return [clip.origin[1] for clip in batch.clips]
 
     def relevance(self, candidate, queries, at_once):
-        return self.settings[[int(each[0]) for each in queries], candidate]
+        return self.scores[[int(each[0]) for each in queries], candidate]
 
 
 def recall(table, samples=None, pictures=None):
     samples, pictures = samples or [2] * len(table), pictures or range(len(table))
     clips = [ClipInfo(row, 0, samples[row], origin=("file", pictures[row])) for row in range(len(table))]
-    return Table(None, table).recall(
-        GivenRows([Batch(clips[at : at + 7], None, [], None) for at in range(0, len(clips), 7)])
-    )
+    batches = [Batch(clips[at : at + 7], None, [], None) for at in range(0, len(clips), 7)]
+    return ranking.recall(Table(table), batches, GivenRows.ranks, 3)
 
 
 @given(seeds)

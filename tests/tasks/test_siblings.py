@@ -11,7 +11,7 @@ from hypothesis import given
 
 from tests.kernels.support import DEVICE, HAS_GPU, seeds
 from tests.media.support import write_video
-from tests.tasks.support import CPU, rows_of, task_of, train, write_manifest
+from tests.tasks.support import CPU, clips_of, rows_of, task_of, train, write_manifest
 from tests.train.support import cli, finish, flags, metrics, start
 from tvlt_fast.batch import ClipInfo
 from tvlt_fast.models import merlot, reserve
@@ -60,7 +60,7 @@ def test_mil_nce_on_a_worked_example():
 
 def test_merlots_losses_on_heads_that_say_nothing():
     task = task_of("merlot-tiny", shuffle_probability=0.0)
-    model, batch = task.model, full_batch(task.clips, 3, CPU)
+    model, batch = task.model, full_batch(clips_of("merlot-tiny"), 3, CPU)
     for layer in (model.word_head[2], model.text_head.out, model.text_frame_head.out, model.frame_frame_head.out):
         torch.nn.init.zeros_(layer.weight)
     sums, counts = task.passes(batch)[0](), task.counts(batch)
@@ -77,7 +77,7 @@ def test_merlots_losses_on_heads_that_say_nothing():
 def test_reserves_losses_on_a_head_that_says_nothing():
     task = task_of("reserve-tiny")
     torch.nn.init.zeros_(task.model.head.weight)
-    batch = full_batch(task.clips, 2, CPU)
+    batch = full_batch(clips_of("reserve-tiny"), 2, CPU)
     sums, counts = task.passes(batch)[0](), task.counts(batch)
     assert (counts["frame_loss"], counts["audio_loss"]) == (8, 6)
     expected = {
@@ -148,9 +148,9 @@ def test_reserve_never_shows_what_it_asks_for(tmp_path_factory, seed):
         assert not {reserve.AUDIO_SPAN, reserve.MASK_AUDIO} <= shown
 
 
-def awkward_batch(task, device=CPU):
+def awkward_batch(name, device=CPU):
     """An image, a clip with no sound, one with no words and a short one."""
-    batch = full_batch(task.clips, 4, device, labelled_rows()[1])
+    batch = full_batch(clips_of(name), 4, device, labelled_rows()[1])
     changes = {"samples": 0}, {"samples": 0}, {"words": (), "text": "", "captions": ()}, {"samples": 300}
     clips = [dataclasses.replace(clip, **change) for clip, change in zip(batch.clips, changes, strict=True)]
     return dataclasses.replace(batch, clips=clips, frame_counts=[1, *batch.frame_counts[1:]])
@@ -160,20 +160,19 @@ def awkward_batch(task, device=CPU):
 def test_every_recipe_takes_awkward_clips_in_bf16_with_recomputation(name):
     recipe = Recipe.load(name, precision="bf16", recompute=True)
     stepper = Stepper(task := recipe.build_task(labelled_rows(3)), recipe.training, Ranks(DEVICE))
-    assert math.isfinite(task.means_of(stepper.sums, stepper.step(0, [awkward_batch(task, DEVICE)]))["loss"])
+    assert math.isfinite(task.means_of(stepper.sums, stepper.step(0, [awkward_batch(name, DEVICE)]))["loss"])
     assert not stepper.bad_steps.any()
 
 
 @pytest.mark.parametrize("name", ["vatt-tiny", "merlot-tiny", "reserve-tiny"])
 def test_the_kernels_give_the_references_losses(name):
-    task, sums = (
-        task_of(name, depth=1, heads=1, width=32, **{} if name == "vatt-tiny" else {"num_frames": 2, "group_size": 2}),
-        [],
-    )
+    fields = {} if name == "vatt-tiny" else {"num_frames": 2, "group_size": 2}
+    task = task_of(name, depth=1, heads=1, width=32, **fields)
+    sums = []
     task.model.to(DEVICE)
     for backend in ("reference", "kernel"):
         with use_backend(backend), torch.no_grad(), torch.autocast(DEVICE.type, torch.float16, HAS_GPU):
-            sums.append(task.passes(full_batch(task.clips, 2, DEVICE))[0]())
+            sums.append(task.passes(full_batch(clips_of(name, **fields), 2, DEVICE))[0]())
     torch.testing.assert_close(*sums, atol=1e-4, rtol=5e-2 if HAS_GPU else 1e-4)
 
 
@@ -183,7 +182,7 @@ def test_the_kernels_give_the_references_losses(name):
 def test_a_clips_logits_are_the_same_alone_and_in_a_batch(name):
     task = task_of(name)
     task.model.eval()
-    batch = awkward_batch(task)
+    batch = awkward_batch(name)
     alone = [
         dataclasses.replace(
             batch,
@@ -195,7 +194,7 @@ def test_a_clips_logits_are_the_same_alone_and_in_a_batch(name):
         for at, (clip, count) in enumerate(zip(batch.clips, batch.frame_counts, strict=True))
     ]
     torch.testing.assert_close(
-        torch.cat([task.logits(each) for each in alone]), task.logits(batch), atol=1e-3, rtol=1e-4
+        torch.cat([task.evaluator.logits(each) for each in alone]), task.evaluator.logits(batch), atol=1e-3, rtol=1e-4
     )
 
 
@@ -241,5 +240,5 @@ def test_a_bad_step_leaves_the_batch_norms_as_they_were():
     recipe = Recipe.load("vatt-tiny")
     stepper = Stepper(task := recipe.build_task(), recipe.training, ALONE)
     task.model.video.aggregate.data.fill_(torch.nan)
-    stepper.step(0, [full_batch(task.clips, 2, CPU)])
+    stepper.step(0, [full_batch(recipe.clips, 2, CPU)])
     assert all(each.isfinite().all() for each in task.model.buffers())

@@ -210,25 +210,25 @@ def test_the_loss_on_the_kernels_tracks_the_loss_on_the_references(name, steps):
 def test_a_quarter_of_each_frame_and_of_the_audio_is_shown(seed, frames, mel_length):
     clips = [ClipInfo(0, seed, 1)]
     video = Patches.of_video(torch.zeros(1, 4, 3, 224, 224, dtype=torch.uint8), [frames])
-    shown = masks.shown_video(clips, video, 0.75).view(4, 196)
+    shown = masks.PatchMask("video", 0.75).draw(clips, video)[1].view(4, 196)
     assert shown.sum(1).tolist() == [49] * frames + [0] * (4 - frames)
     assert len({tuple(row.tolist()) for row in shown[:frames]}) == frames
     audio = Patches.of_mel(torch.zeros(1, 200, 128), [mel_length], (16, 16))
-    shown = masks.shown_audio(clips, audio, 0.75)
+    shown = masks.PatchMask("audio", 0.75).draw(clips, audio)[1]
     assert shown.sum() == (shown & audio.present).sum() == 2 * -(-mel_length // 16)
 
 
 @pytest.mark.parametrize("size", [(16, 16), (2, 128)])
 def test_speech_is_hidden_first(size):
     audio = Patches.of_mel(torch.zeros(2, 1024, 128), [1024, 1024], size)
-    shown = masks.shown_audio([ClipInfo(0, 0, 1, speech=((0.0, 5.95),)), ClipInfo(0, 0, 1)], audio, 0.75)
+    shown = masks.PatchMask("audio", 0.75).draw([ClipInfo(0, 0, 1, speech=((0.0, 5.95),)), ClipInfo(0, 0, 1)], audio)[1]
     assert shown.sum(1).tolist() == [128, 128]
     assert shown[0, :256].sum() == 0 < shown[1, :256].sum()
 
 
 def test_half_the_pairs_are_negatives_and_clips_without_sound_or_partner_sit_out():
     clips = [ClipInfo(row, row, samples=row % 10, partner=None if row % 10 == 1 else row ^ 1) for row in range(2000)]
-    pairs = stepper().task.pairs(dataclasses.replace(synthetic_batch([1], 1, CPU), clips=clips))
+    pairs = stepper().task.objectives[0].pairs(dataclasses.replace(synthetic_batch([1], 1, CPU), clips=clips))
     assert [sound for sound, _ in pairs] == [row for row in range(2000) if row % 10 > 1]
     assert all(frames in (sound, sound ^ 1) for sound, frames in pairs)
     assert sum(sound != frames for sound, frames in pairs) / len(pairs) == pytest.approx(0.5, abs=0.04)

@@ -16,7 +16,7 @@ from ..models import weights
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe, migrated
 from ..recipes.runtime import autocast
-from ..tasks import Task
+from ..tasks import Evaluation, Task
 from .rows import Rows, check_labels
 from .scored_rows import choose_rows
 
@@ -43,16 +43,18 @@ def inferring(task: Task, recipe: Recipe, device: torch.device) -> Iterator[None
         task.model.train(was_training)
 
 
-def score(task: Task, recipe: Recipe, manifest: Manifest, ranks: Ranks, measure: Callable[[Rows], dict]) -> Scores:
+def score(
+    task: Task, recipe: Recipe, manifest: Manifest, ranks: Ranks, measure: Callable[[Rows], Evaluation]
+) -> Scores:
     """`measure` is the task's `validate` or its `score`."""
     rows = Rows(task, recipe, manifest, ranks)
     with inferring(task, recipe, ranks.device):
-        metrics = measure(rows)
+        evaluation = measure(rows)
         pictures = task.pictures(rows.first_batch) if rows.first_batch else {}
     skipped = [each for part in ranks.gather(rows.skipped) for each in part]
     if len(skipped) == len(manifest):
         raise DataError(f"{manifest.name}: no row to be scored is readable, such as {': '.join(skipped[0])}")
-    return Scores(metrics, len(manifest) - len(skipped), skipped, task.submission, pictures)
+    return Scores(evaluation.metrics, len(manifest) - len(skipped), skipped, evaluation.submission, pictures)
 
 
 def trained(source: str | os.PathLike, recipe: str | None = None, **overrides: Any) -> tuple[Recipe, Task]:

@@ -18,8 +18,8 @@ from ..models import weights
 from ..ranks import Ranks, pick_device
 from ..recipes.recipe import Recipe
 from ..tasks import Task
-from ..tasks.pretrain import Pretrain
-from ..tasks.ranking import Ranking
+from ..tasks.inputs import embed_clips
+from ..tasks.pretrain import MaskedAutoencoding, PretrainSettings
 from .evaluate import inferring, trained
 from .rows import Rows
 
@@ -61,7 +61,10 @@ def embed(source: Source, files: Source | Sequence[Source], **overrides: Any) ->
     recipe, task = _any_weights(source, overrides)
 
     def states(rows: Rows) -> Iterable[tuple[ClipInfo, Record]]:
-        return ((clip, {"embedding": state.numpy()}) for clip, state in rows.averaged(task.model.embed_clips))
+        return (
+            (clip, {"embedding": state.numpy()})
+            for clip, state in rows.averaged(lambda batch: embed_clips(task.model, batch))
+        )
 
     frames_only = _leaves_out_sound(source, task, ("audio_embedding.",))
     return _collect(task, recipe, open_inputs(files), states, frames_only)
@@ -70,7 +73,8 @@ def embed(source: Source, files: Source | Sequence[Source], **overrides: Any) ->
 def search(run: Source, query: Source, data: Source, top: int = 10, **overrides: Any) -> Results:
     """What `tvlt-fast search` does. `query` is a file with sound, or for a model that reads text, the text."""
     recipe, task = trained(run, **overrides)
-    if not isinstance(task, Ranking) or not task.can_rank:
+    ranker = task.ranker
+    if ranker is None:
         raise WeightsError(f"{run} was not trained for matching; search needs a pretrain, retrieval or vatt run")
     if task.needs.text_columns:
         waveform, clip = torch.zeros(0), ClipInfo(0, 0, 0, text=str(query))
@@ -80,11 +84,11 @@ def search(run: Source, query: Source, data: Source, top: int = 10, **overrides:
     frame = torch.zeros(1, 1, 3, recipe.clips.frame_height, recipe.clips.frame_width, dtype=torch.uint8)  # never read
 
     def scores(rows: Rows) -> Iterable[tuple[ClipInfo, Record]]:
-        queries = task.queries(Batch([clip], frame, [1], waveform[None]).to(rows.ranks.device))
+        queries = ranker.queries(Batch([clip], frame, [1], waveform[None]).to(rows.ranks.device))
         if not len(queries[0]):
             raise DataError("the query is empty")
         for batch in rows.clips():
-            found = torch.cat([task.relevance(each, queries, 1) for each in task.candidates(batch)]).tolist()
+            found = torch.cat([ranker.relevance(each, queries, 1) for each in ranker.candidates(batch)]).tolist()
             yield from ((each, {"score": score}) for each, score in zip(batch.clips, found, strict=True))
 
     results = _collect(task, recipe, [open_source(data)], scores, frames_only=True)
@@ -94,17 +98,17 @@ def search(run: Source, query: Source, data: Source, top: int = 10, **overrides:
 def reconstruct(source: Source, file: Source, **overrides: Any) -> Tensor:
     """What `tvlt-fast reconstruct` draws, for the file's central window: uint8 [3, height, width]."""
     recipe, task = _any_weights(source, overrides)
-    if not isinstance(task, Pretrain) or not _has_trained_decoder(source, task):
+    if not isinstance(recipe.task, PretrainSettings) or not _has_trained_decoder(source, task):
         raise WeightsError(f"{source} has no trained decoder; reconstruct needs pretrained TVLT or MAE weights")
     frames_only = _leaves_out_sound(source, task, ("audio_embedding.", "decoder."))
     rows = Rows(task, recipe, open_inputs(file)[0], Ranks(pick_device(recipe.training.device)), frames_only)
     with inferring(task, recipe, rows.ranks.device):
         if (batch := next(rows.clips(), None)) is None:
             raise DataError(": ".join(rows.skipped[0]))
-        return task.draw(batch)
+        return MaskedAutoencoding(task.model, recipe.task).draw(batch)
 
 
-def _has_trained_decoder(source: Source, task: Pretrain) -> bool:
+def _has_trained_decoder(source: Source, task: Task) -> bool:
     """For the frames, at least."""
     missing = [name for name in task.model.load_report.missing if name.startswith("decoder.") and "audio" not in name]
     was_idle = weights.read(source).document.get("recipe", {}).get("reconstruction_weight") == 0

@@ -140,9 +140,8 @@ class Recipe:
         return self._task_on(model)
 
     def _task_on(self, model: Model) -> Task:
-        task = TASKS[self.task_name](model, self.task)
-        task.fit(self.clips)
-        return task
+        model.check_fits(self.clips)
+        return TASKS[self.task_name].build(model, self.task, self.clips)
 
 
 def migrated(stored: dict[str, Any], precision: str = "auto") -> dict[str, Any]:

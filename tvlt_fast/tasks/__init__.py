@@ -1,28 +1,20 @@
-"""What a model is trained for: one file a task."""
+"""What a model is trained for. Batches and text become tensors here."""
 
-from .choice import Choice
-from .classify import Classify
-from .cloze import Cloze
-from .emotion import Emotion
-from .merlot import MerlotPretrain
-from .pretrain import Pretrain
-from .reserve import ReservePretrain
-from .retrieval import Retrieval
-from .sentiment import Sentiment
-from .task import Task
-from .vatt import VattPretrain
-from .vqa import Vqa
+from . import choice, classify, cloze, emotion, merlot, pretrain, reserve, retrieval, sentiment, vatt, vqa
+from .task import Evaluation, Evaluator, Objective, Task, TaskSpec
 
-TASKS: dict[str, type[Task]] = {
-    "pretrain": Pretrain,
-    "retrieval": Retrieval,
-    "vqa": Vqa,
-    "sentiment": Sentiment,
-    "emotion": Emotion,
-    "classify": Classify,
-    "vatt": VattPretrain,
-    "merlot": MerlotPretrain,
-    "reserve": ReservePretrain,
-    "choice": Choice,
-    "cloze": Cloze,
+__all__ = ["TASKS", "Evaluation", "Evaluator", "Objective", "Task", "TaskSpec"]
+
+TASKS: dict[str, TaskSpec] = {
+    "pretrain": pretrain.SPEC,
+    "retrieval": retrieval.SPEC,
+    "vqa": vqa.SPEC,
+    "sentiment": sentiment.SPEC,
+    "emotion": emotion.SPEC,
+    "classify": classify.SPEC,
+    "vatt": vatt.SPEC,
+    "merlot": merlot.SPEC,
+    "reserve": reserve.SPEC,
+    "choice": choice.SPEC,
+    "cloze": cloze.SPEC,
 }

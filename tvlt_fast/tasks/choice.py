@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +11,15 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, Cells, Needs
+from ..batch import Batch, Cells, ClipSettings, Needs
 from ..errors import DataError, SettingError
 from ..models.base import Prompt
 from ..settings import Settings, setting
-from .supervised import BadLabel, Supervised, cell, listed, rivals_above
-from .task import Answer, Pass
+from .supervised import BadLabel, LabelEvaluator, LabelLoss, LabelScheme, cell, checked_labels, listed, rivals_above
+from .task import Answer, Task, TaskSpec
 
 EVIDENCE = {"frames": ("frames",), "subtitles": ("subtitles",), "sound": ("sound",), "both": ("subtitles", "sound")}
+KINDS = ("answer", "rationale")  # VCR's two kinds of question are scored by an output each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,80 +27,81 @@ class ChoiceSettings(Settings):
     evidence: str = setting("frames", "what goes with the frames; both makes a pass with each", choices=tuple(EVIDENCE))
 
 
-class Choice(Supervised):
-    settings_class: ClassVar[type[Settings]] = ChoiceSettings
-    models: ClassVar[tuple[str, ...]] = ("reserve", "merlot")
-    fixed_labels: ClassVar[tuple[str, ...]] = (
-        "answer",
-        "rationale",
-    )  # VCR's two kinds of question are scored by an output each
-    model: Any
-
-    def __init__(self, model: Any, settings: ChoiceSettings) -> None:
-        super().__init__(model, settings)
-        self.evidence = EVIDENCE[settings.evidence]
-        if "sound" in self.evidence and not model.reads_sound:
-            raise SettingError(f"{model.name} does not listen: evidence must be frames or subtitles")
-
-    @property
-    def needs(self) -> Needs:
-        sound, subtitles = "sound" in self.evidence, "subtitles" in self.evidence
-        return Needs(sound, ("text",) * subtitles, sound_required=sound, text_required=subtitles)
+class ChoiceLabels(LabelScheme):
+    def __init__(self, shared_choices: list[str] | None = None) -> None:
+        self.shared_choices = shared_choices
 
     def choices(self, cells: Cells) -> list[str]:
-        if len(choices := listed(cell(cells, "choices"))) < 2:
+        if self.shared_choices:
+            return self.shared_choices
+        choices = listed(cell(cells, "choices"))
+        if len(choices) < 2:
             raise BadLabel("choices must list two or more, with | between them")
         return choices
 
     def target(self, cells: Cells) -> Tensor:
         """The answer is one of the choices, or else its place among them, from 0."""
         cell(cells, "question")
-        choices, answer = self.choices(cells), str(cell(cells, "answer", "label"))
+        choices = self.choices(cells)
+        answer = str(cell(cells, "answer", "label"))
         if answer not in choices and not (answer.isdecimal() and int(answer) < len(choices)):
             raise BadLabel(f"answer {answer!r} is neither one of the choices nor a place from 0 to {len(choices) - 1}")
         return torch.tensor(choices.index(answer) if answer in choices else int(answer))
 
-    @property
-    def weights(self) -> dict[str, float]:
-        return {f"{evidence}_loss": 1.0 for evidence in self.evidence}
-
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return dict.fromkeys(self.weights, len(batch.clips))
-
-    def passes(self, batch: Batch) -> list[Pass]:
-        def summed(evidence: str) -> dict[str, Tensor]:
-            return {f"{evidence}_loss": self.loss(self._logits(batch, evidence), self.targets(batch))}
-
-        return [functools.partial(summed, evidence) for evidence in self.evidence]
-
-    def logits(self, batch: Batch) -> Tensor:
-        """[clips, most choices], with minus infinity past a clip's own. Two kinds of evidence add their softmaxes."""
-        return torch.stack([self._logits(batch, evidence).log_softmax(1) for evidence in self.evidence]).logsumexp(0)
-
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="sum")
 
-    def judge(self, logits: Tensor, target: Tensor) -> dict[str, float]:
+    def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         return {"accuracy": rivals_above(logits, int(target)) == 0}
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         return {"answer": self.choices(cells)[int(logits.argmax())], "probability": logits.softmax(0).max().item()}
 
-    def scores(self, batch: Batch, evidence: dict[str, bool]) -> Tensor:
-        """One for each choice of each clip, in order."""
-        prompts, kinds = [], []
-        for place, clip in enumerate(batch.clips):
-            kind = "rationale" if str(clip.cells.get("kind")).lower() == "rationale" else "answer"
-            choices = self.choices(clip.cells)
-            prompts += [Prompt(place, f"{cell(clip.cells, 'question')} {kind}: {choice}") for choice in choices]
-            kinds += [[self.fixed_labels.index(kind)]] * len(choices)
-        outputs = self.model.classifier(self.model.read(batch, prompts, **evidence))
-        return outputs.gather(1, ops.to_device(torch.tensor(kinds), outputs.device))[:, 0]
 
-    def _logits(self, batch: Batch, evidence: str) -> Tensor:
+# From the model, a batch, each clip's choices and the kind of evidence: a score for each choice of each clip, in order.
+Scorer = Callable[[Any, Batch, list[list[str]], str], Tensor]
+
+
+def choice_task(model: Any, settings: ChoiceSettings, scheme: ChoiceLabels, scorer: Scorer) -> Task:
+    """Each kind of evidence is an objective of its own. In prediction, their softmaxes are added."""
+    kinds = EVIDENCE[settings.evidence]
+    sound = "sound" in kinds
+    subtitles = "subtitles" in kinds
+    if sound and not model.reads_sound:
+        raise SettingError(f"{model.name} does not listen: evidence must be frames or subtitles")
+
+    def logits(evidence: str, batch: Batch) -> Tensor:
+        """[clips, most choices], with minus infinity past a clip's own."""
         try:
-            scores = self.scores(batch, {"subtitles": evidence == "subtitles", "sound": evidence == "sound"}).float()
+            choices = [scheme.choices(clip.cells) for clip in batch.clips]
+            scores = scorer(model, batch, choices, evidence).float()
         except BadLabel as error:  # only `predict` comes here with rows that were not checked
             raise DataError(f"a row needs a question and choices (--text and --choice): {error}") from error
-        rows = scores.split([len(self.choices(clip.cells)) for clip in batch.clips])
+        rows = scores.split([len(row) for row in choices])
         return torch.nn.utils.rnn.pad_sequence(list(rows), True, -torch.inf)
+
+    def combined_logits(batch: Batch) -> Tensor:
+        return torch.stack([logits(evidence, batch).log_softmax(1) for evidence in kinds]).logsumexp(0)
+
+    objectives = [LabelLoss(functools.partial(logits, evidence), scheme, f"{evidence}_loss") for evidence in kinds]
+    needs = Needs(sound, ("text",) * subtitles, sound_required=sound, text_required=subtitles)
+    return Task(model, objectives, LabelEvaluator(combined_logits, scheme), needs)
+
+
+def _classifier_scores(model: Any, batch: Batch, choices: list[list[str]], evidence: str) -> Tensor:
+    prompts = []
+    columns = []
+    for place, clip in enumerate(batch.clips):
+        kind = "rationale" if str(clip.cells.get("kind")).lower() == "rationale" else "answer"
+        prompts += [Prompt(place, f"{cell(clip.cells, 'question')} {kind}: {choice}") for choice in choices[place]]
+        columns += [[KINDS.index(kind)]] * len(choices[place])
+    outputs = model.classifier(model.read(batch, prompts, evidence == "subtitles", evidence == "sound"))
+    return outputs.gather(1, ops.to_device(torch.tensor(columns), outputs.device))[:, 0]
+
+
+def build(model: Any, settings: ChoiceSettings, _clips: ClipSettings) -> Task:
+    checked_labels(model, "choice", KINDS)
+    return choice_task(model, settings, ChoiceLabels(), _classifier_scores)
+
+
+SPEC = TaskSpec(build, ChoiceSettings, ("reserve", "merlot"), lambda _settings, _rows: list(KINDS))

@@ -8,27 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Cells
+from ..batch import Cells, ClipSettings
 from ..errors import DataError
+from ..models.base import Model
 from .labels import distinct_labels, label_key, label_name, read_labels
-from .supervised import BadLabel, LabelSettings, Supervised, cell, rivals_above
-from .task import Answer
+from .supervised import BadLabel, LabelScheme, LabelSettings, cell, checked_labels, rivals_above, supervised_task
+from .task import Answer, Task, TaskSpec
 
 
-class Classify(Supervised):
-    settings_class = LabelSettings
-    models = ("tvlt", "vatt", "merlot", "reserve")
-
-    @classmethod
-    def labels_of(cls, settings: LabelSettings, rows: Iterable[Cells]) -> list[str]:
-        if settings.labels_file:
-            return read_labels(settings.labels_file)
-        labels = distinct_labels(_names_in(rows))
-        if len(labels) < 2:
-            raise DataError(
-                f"classify needs two classes or more, in a column named label or as folders; found {labels}"
-            )
-        return labels
+class ClassLabels(LabelScheme):
+    def __init__(self, labels: list[str]) -> None:
+        self.labels = labels
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
@@ -47,7 +37,7 @@ class Classify(Supervised):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="sum")
 
-    def judge(self, logits: Tensor, target: Tensor) -> dict[str, float]:
+    def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         return {f"top{depth}": rivals_above(logits, int(target)) < depth for depth in (1, 5)}
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
@@ -67,3 +57,19 @@ def _names_in(rows: Iterable[Cells]) -> Iterator[str]:
     for cells in rows:
         with contextlib.suppress(BadLabel):  # `check_rows` names the row
             yield _name(cells)
+
+
+def labels_of(settings: LabelSettings, rows: Iterable[Cells]) -> list[str]:
+    if settings.labels_file:
+        return read_labels(settings.labels_file)
+    labels = distinct_labels(_names_in(rows))
+    if len(labels) < 2:
+        raise DataError(f"classify needs two classes or more, in a column named label or as folders; found {labels}")
+    return labels
+
+
+def build(model: Model, _settings: LabelSettings, _clips: ClipSettings) -> Task:
+    return supervised_task(model, ClassLabels(checked_labels(model, "classify")))
+
+
+SPEC = TaskSpec(build, LabelSettings, ("tvlt", "vatt", "merlot", "reserve"), labels_of)

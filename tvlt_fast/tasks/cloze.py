@@ -8,13 +8,14 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, Cells
+from ..batch import Batch, ClipSettings
 from ..models.base import Prompt
 from ..models.reserve import Reserve
-from .choice import Choice, ChoiceSettings
+from .choice import ChoiceLabels, ChoiceSettings, choice_task
 from .contrast import unit
 from .labels import read_labels
 from .supervised import LabelSettings, cell
+from .task import Task, TaskSpec
 
 SCALE = 100
 _BLANK = re.compile(r"_{2,}|\[MASK\]|<\|MASK\|>")
@@ -25,26 +26,25 @@ class ClozeSettings(ChoiceSettings, LabelSettings):
     pass
 
 
-class Cloze(Choice):
-    settings_class, models, fixed_labels, has_classifier = ClozeSettings, ("reserve",), (), False
-    model: Reserve
+def _similarities(model: Reserve, batch: Batch, choices: list[list[str]], evidence: str) -> Tensor:
+    """Of each blank with its candidates. The blank is written ___, and without one it follows the question."""
+    prompts = []
+    for place, clip in enumerate(batch.clips):
+        before, *after = _BLANK.split(str(cell(clip.cells, "question")), maxsplit=1)
+        prompts.append(Prompt(place, before, "".join(after)))
+    blanks = model.head(model.read(batch, prompts, evidence == "subtitles", evidence == "sound"))
+    distinct = dict.fromkeys(choice for row in choices for choice in row)
+    numbers = {choice: number for number, choice in enumerate(distinct)}
+    spans = model.encode_spans([model.tokenizer.encode(choice) for choice in numbers])
+    wanted = [place * len(numbers) + numbers[choice] for place, row in enumerate(choices) for choice in row]
+    with torch.autocast(spans.device.type, enabled=False):
+        cosines = (unit(blanks) @ unit(spans).T).flatten()
+    return SCALE * cosines.index_select(0, ops.to_device(torch.tensor(wanted), spans.device))
 
-    def __init__(self, model: Reserve, settings: ClozeSettings) -> None:
-        super().__init__(model, settings)
-        self._shared = read_labels(settings.labels_file) if settings.labels_file else []
 
-    def choices(self, cells: Cells) -> list[str]:
-        return self._shared or super().choices(cells)
+def build(model: Reserve, settings: ClozeSettings, _clips: ClipSettings) -> Task:
+    shared_choices = read_labels(settings.labels_file) if settings.labels_file else None
+    return choice_task(model, settings, ChoiceLabels(shared_choices), _similarities)
 
-    def scores(self, batch: Batch, evidence: dict[str, bool]) -> Tensor:
-        """The blank is written ___, and without one it follows the question."""
-        questions = (_BLANK.split(str(cell(clip.cells, "question")), maxsplit=1) for clip in batch.clips)
-        blanks = self.model.head(
-            self.model.read(batch, [Prompt(place, *parts) for place, parts in enumerate(questions)], **evidence)
-        )
-        pairs = [(place, choice) for place, clip in enumerate(batch.clips) for choice in self.choices(clip.cells)]
-        numbers = {choice: number for number, choice in enumerate(dict.fromkeys(choice for _, choice in pairs))}
-        spans = self.model.encode_spans([self.model.tokenizer.encode(choice) for choice in numbers])
-        wanted = torch.tensor([place * len(numbers) + numbers[choice] for place, choice in pairs])
-        with torch.autocast(spans.device.type, enabled=False):
-            return SCALE * (unit(blanks) @ unit(spans).T).flatten().index_select(0, ops.to_device(wanted, spans.device))
+
+SPEC = TaskSpec(build, ClozeSettings, ("reserve",))

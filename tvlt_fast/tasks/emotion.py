@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Cells
-from .supervised import BadLabel, Supervised, cell, listed, number
-from .task import Answer
+from ..batch import Cells, ClipSettings
+from ..models.base import Model
+from ..settings import Settings
+from .supervised import BadLabel, LabelScheme, cell, checked_labels, listed, number, supervised_task
+from .task import Answer, Task, TaskSpec
 
 NAMES = {  # in the order of the authors' released head
     "happy": ("happy", "happiness"),
@@ -18,13 +20,12 @@ NAMES = {  # in the order of the authors' released head
     "disgust": ("disgust",),
     "surprise": ("surprise",),
 }
+LABELS = list(NAMES)
 _KNOWN = {name for names in NAMES.values() for name in names}
 _OUTCOMES = {"tp": (True, True), "fn": (True, False), "fp": (False, True), "tn": (False, False)}  # (truth, guess)
 
 
-class Emotion(Supervised):
-    fixed_labels = tuple(NAMES)
-
+class EmotionLabels(LabelScheme):
     def target(self, cells: Cells) -> Tensor:
         """From six columns of intensities, where above zero is present; or from names in `label`."""
         cells = {name.removesuffix("_score"): value for name, value in cells.items()}
@@ -38,7 +39,7 @@ class Emotion(Supervised):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(NAMES)
 
-    def judge(self, logits: Tensor, target: Tensor) -> dict[str, float]:
+    def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         found = zip(NAMES, (target > 0).tolist(), (logits >= 0).tolist(), strict=True)
         return {
             f"{name}_{kind}": tuple(pair) == outcome for name, *pair in found for kind, outcome in _OUTCOMES.items()
@@ -57,3 +58,11 @@ class Emotion(Supervised):
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         present = "|".join(name for name, logit in zip(NAMES, logits, strict=True) if logit >= 0)
         return {"label": present or "neutral"} | dict(zip(NAMES, logits.sigmoid().tolist(), strict=True))
+
+
+def build(model: Model, _settings: Settings, _clips: ClipSettings) -> Task:
+    checked_labels(model, "emotion", LABELS)
+    return supervised_task(model, EmotionLabels())
+
+
+SPEC = TaskSpec(build, labels_of=lambda _settings, _rows: list(LABELS))

@@ -1,7 +1,9 @@
 """Which patches and words a model gets to see. Each clip's choice depends on its own seed alone."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,58 +16,91 @@ from ..models.patches import FRAME_PATCHES, Patches
 from ..models.text import Text
 
 
-def count_shown(patches: int, hidden_share: float) -> int:
-    return int(patches * (1 - hidden_share) + 1e-9)
+class Quota(NamedTuple):
+    shown: int
+    decoded: int  # of the hidden patches; the decoder never sees the others
 
 
-def shown_video(clips: Sequence[ClipInfo], video: Patches, hidden_share: float) -> Tensor:
-    """[clips, slots]: the same number of patches from every frame."""
-    shown = np.zeros((len(clips), video.ids.shape[1] // FRAME_PATCHES, FRAME_PATCHES), bool)
-    for row, clip, patches in zip(shown, clips, video.counts.tolist(), strict=True):
-        order = clip.random("video mask").random((patches // FRAME_PATCHES, FRAME_PATCHES)).argsort(1)
-        np.put_along_axis(row[: len(order)], order[:, : count_shown(FRAME_PATCHES, hidden_share)], True, 1)
-    return torch.from_numpy(shown).flatten(1)
+@dataclasses.dataclass(frozen=True)
+class PatchMask:
+    """The masked autoencoder's mask for one modality. Its `quota` rules both the draw and the loss's count."""
 
+    modality: str  # "video" or "audio"
+    hidden_ratio: float
+    decoded_ratio: float = 1.0
 
-def shown_audio(clips: Sequence[ClipInfo], audio: Patches, hidden_share: float) -> Tensor:
-    """[clips, slots]. Patches whose centre lies in a clip's speech spans are the first to be hidden."""
-    shown = np.zeros(audio.ids.shape, bool)
-    steps = np.arange(shown.shape[1]) // (ops.BANDS // audio.size[1])
-    centres = (steps * audio.size[0] + (audio.size[0] - 1) / 2) * ops.HOP / ops.SAMPLE_RATE
-    for row, clip, patches in zip(shown, clips, audio.counts.tolist(), strict=True):
-        rank = clip.random("audio mask").random(patches)
+    def quota(self, patches: int) -> Quota:
+        """For a clip with so many patches. Every frame shows the same number."""
+        groups, size = (patches // FRAME_PATCHES, FRAME_PATCHES) if self.modality == "video" else (1, patches)
+        shown = groups * int(size * (1 - self.hidden_ratio) + 1e-9)
+        return Quota(shown, _share_of(patches - shown, self.decoded_ratio))
+
+    def draw(self, clips: Sequence[ClipInfo], patches: Patches) -> tuple[Patches, Tensor]:
+        """The patches that are shown or decoded, and [clips, slots] flags on those that are shown."""
+        shown = np.zeros(patches.ids.shape, bool)
+        kept = np.zeros(patches.ids.shape, bool)
+        for row, (clip, count) in enumerate(zip(clips, patches.counts.tolist(), strict=True)):
+            quota = self.quota(count)
+            keys = self._keys(clip, count, patches.size)
+            first_slots = keys.shape[1] * np.arange(len(keys))[:, None]
+            shown[row, first_slots + keys.argsort(1)[:, : quota.shown // max(len(keys), 1)]] = True
+            hidden = np.flatnonzero(~shown[row, :count])
+            if quota.decoded < len(hidden):
+                hidden = clip.random(f"decoded {self.modality}").permutation(hidden)[: quota.decoded]
+            kept[row, hidden] = True
+        return patches.where(torch.from_numpy(kept | shown)), torch.from_numpy(shown)
+
+    def _keys(self, clip: ClipInfo, count: int, size: tuple[int, int]) -> np.ndarray:
+        """[groups, patches], whose lowest are shown. Audio patches whose centre lies in speech come last."""
+        keys = clip.random(f"{self.modality} mask").random(count)
+        if self.modality == "video":
+            return keys.reshape(-1, FRAME_PATCHES)
         for start, end in clip.speech:
-            rank[(start <= centres[:patches]) & (centres[:patches] < end)] += 1
-        row[rank.argsort()[: count_shown(patches, hidden_share)]] = True
-    return torch.from_numpy(shown)
+            steps = np.arange(count) // (ops.BANDS // size[1])
+            centres = (steps * size[0] + (size[0] - 1) / 2) * ops.HOP / ops.SAMPLE_RATE
+            keys[(start <= centres) & (centres < end)] += 1
+        return keys[None]
 
 
-def count_sampled(patches: int, share: float) -> int:
+def _share_of(patches: int, share: float) -> int:
     """Rounded up, so that a clip that has any keeps some."""
     return math.ceil(patches * share - 1e-9)
 
 
-def sampled(clips: Sequence[ClipInfo], flags: Tensor, share: float, purpose: str) -> Tensor:
-    """[clips, slots]: a random share of each clip's `flags`."""
-    chosen = np.zeros(flags.shape, bool)
-    for row, clip, own in zip(chosen, clips, flags.numpy(), strict=True):
-        slots = clip.random(purpose).permutation(np.flatnonzero(own))
-        row[slots[: count_sampled(len(slots), share)]] = True
-    return torch.from_numpy(chosen)
+def drop_tokens(clips: Sequence[ClipInfo], patches: Patches, ratio: float, purpose: str) -> Patches:
+    """DropToken (Akbari et al., 2021): each clip loses a random `ratio` of its patches."""
+    kept = np.zeros(patches.ids.shape, bool)
+    for row, clip, present in zip(kept, clips, patches.present.numpy(), strict=True):
+        slots = clip.random(purpose).permutation(np.flatnonzero(present))
+        row[slots[: _share_of(len(slots), 1 - ratio)]] = True
+    return patches.where(torch.from_numpy(kept))
 
 
-def hidden_words(clips: Sequence[ClipInfo], text: Text, share: float, mask_id: int, ids: range) -> tuple[Text, Tensor]:
-    """The corrupted text, and [clips, slots] flags on the subwords to predict: at least one, and neither end."""
-    corrupted, asked = text.ids.numpy().copy(), np.zeros(text.ids.shape, bool)
-    for row, flags, clip, count in zip(corrupted, asked, clips, text.counts.tolist(), strict=True):
-        if count:
-            random = clip.random("word mask")
-            chosen = 1 + random.choice(count - 2, max(round(share * (count - 2)), 1), replace=False)
-            row[chosen], flags[chosen] = corrupt(row[chosen], random, mask_id, ids), True
-    return Text(torch.from_numpy(corrupted)), torch.from_numpy(asked)
+@dataclasses.dataclass(frozen=True)
+class WordMask:
+    ratio: float
+    mask_id: int
+    ids: range  # those that may stand in for a word
+
+    def quota(self, tokens: int) -> int:
+        """The subwords to predict in a text of so many: at least one, and neither end."""
+        return max(round(self.ratio * (tokens - 2)), 1) if tokens else 0
+
+    def draw(self, clips: Sequence[ClipInfo], text: Text) -> tuple[Text, Tensor]:
+        """The corrupted text, and [clips, slots] flags on the subwords to predict."""
+        corrupted = text.ids.numpy().copy()
+        asked = np.zeros(text.ids.shape, bool)
+        for row, (clip, count) in enumerate(zip(clips, text.counts.tolist(), strict=True)):
+            if count:
+                rng = clip.random("word mask")
+                chosen = 1 + rng.choice(count - 2, self.quota(count), replace=False)
+                corrupted[row, chosen] = corrupt(corrupted[row, chosen], rng, self.mask_id, self.ids)
+                asked[row, chosen] = True
+        return Text(torch.from_numpy(corrupted)), torch.from_numpy(asked)
 
 
-def corrupt(words: np.ndarray, random: np.random.Generator, mask_id: int, ids: range) -> np.ndarray:
+def corrupt(words: np.ndarray, rng: np.random.Generator, mask_id: int, ids: range) -> np.ndarray:
     """As BERT does: 80% become the mask, 10% another word, and 10% stay."""
-    draws, others = random.random(len(words)), random.integers(ids.start, ids.stop, len(words))
+    draws = rng.random(len(words))
+    others = rng.integers(ids.start, ids.stop, len(words))
     return np.where(draws < 0.8, mask_id, np.where(draws < 0.9, others, words))

@@ -1,7 +1,6 @@
 """MERLOT's pretraining: frame-transcript contrast, masked language modelling and temporal reordering."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,17 +10,18 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, ClipInfo, Needs
+from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..models.merlot import FIRST_WORD, MASK, SHUFFLED, START, Merlot
 from ..models.patches import Part, interleave, number_cells
 from ..models.text import Text
+from ..ranks import Ranks
 from ..settings import Settings, setting
 from . import ordering
 from .contrast import paired_contrast
 from .guided_masks import choose_masked, count_masked
 from .masks import corrupt
-from .segmented import SegmentedPretrain
-from .task import Pass, Rows, mean_of_each
+from .segmented import check_groups
+from .task import Evaluation, Evaluator, Objective, Rows, Task, TaskSpec, gather_means
 
 TEMPERATURE = 0.05
 EASY_PAIR = 0.01  # the weight of a pair whose two frames still carry their true indices
@@ -34,18 +34,14 @@ class MerlotSettings(Settings):
     shuffle_probability: float = setting(0.4, "the share of the groups that have some frames out of order", high=1)
 
 
-class MerlotPretrain(SegmentedPretrain):
-    settings_class, models = MerlotSettings, ("merlot",)
-    model: Merlot
-    settings: MerlotSettings
+class MerlotObjective(Objective):
+    contrasts_clips = True
 
-    @property
-    def needs(self) -> Needs:
-        return Needs(sound=False, text_columns=("text",), text_required=True)
-
-    @property
-    def weights(self) -> dict[str, float]:
-        return {"word_loss": 1.0, "contrast_loss": 0.25, "order_loss": 1.0}
+    def __init__(self, model: Merlot, settings: MerlotSettings, segments: int) -> None:
+        self.model = model
+        self.settings = settings
+        self.segments = segments
+        self.loss_weights = {"word_loss": 1.0, "contrast_loss": 0.25, "order_loss": 1.0}
 
     def counts(self, batch: Batch) -> dict[str, int]:
         text, size = self._transcript(batch), self.settings.group_size
@@ -55,16 +51,8 @@ class MerlotPretrain(SegmentedPretrain):
             "order_loss": len(self._groups(text).ids) * size**2,
         }
 
-    def passes(self, batch: Batch) -> list[Pass]:
-        return [functools.partial(self._losses, batch)]
-
-    def score(self, rows: Rows) -> dict[str, float]:
-        """Zero-shot story ordering: given a group's captions in order, put its shuffled frames in order."""
-        verdicts = [ordering.judge(order) for batch in rows.clips() for order in self._orders(batch)]
-        return mean_of_each([each for part in rows.ranks.gather(verdicts) for each in part])
-
     def _transcript(self, batch: Batch) -> Text:
-        return self.model.transcript(batch.clips, self.clips.num_frames)
+        return self.model.transcript(batch.clips, self.segments)
 
     def _groups(self, text: Text) -> Text:
         return Text(text.ids.view(-1, self.settings.group_size * self.model.config.segment_tokens))
@@ -74,17 +62,17 @@ class MerlotPretrain(SegmentedPretrain):
 
     def _randoms(self, clips: list[ClipInfo], purpose: str) -> list[np.random.Generator]:
         """One for each group."""
-        groups = self.clips.num_frames // self.settings.group_size
+        groups = self.segments // self.settings.group_size
         return [clip.random(f"{purpose} {group}") for clip in clips for group in range(groups)]
 
-    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
         model, text = self.model, self._transcript(batch)
         groups, device = self._groups(text), batch.video.device
         cls_states, grid = model.frame_encoder(batch.own_video().flatten(0, 1))
         segment_states, attention = model.read_alone(text)
         spoken = ops.to_device(self._spoken_segments(text), device)
         said, shown = (each.index_select(0, spoken) for each in (segment_states, cls_states[:, 1]))
-        contrast = paired_contrast(model.text_head(said), model.frame_head(shown), 1 / TEMPERATURE, self.peers)
+        contrast = paired_contrast(model.text_head(said), model.frame_head(shown), 1 / TEMPERATURE, ranks)
 
         ids, corrupted, masked = self._masked_words(groups, attention, batch.clips)
         indices = torch.from_numpy(np.stack([self._shuffled(each) for each in self._randoms(batch.clips, "order")]))
@@ -145,7 +133,7 @@ class MerlotPretrain(SegmentedPretrain):
         starts = (groups.ids[groups.present] == START).nonzero().view(len(groups.ids), -1)
         return words[ops.to_device(starts, words.device)]
 
-    def _orders(self, batch: Batch) -> Iterator[list[int]]:
+    def story_orders(self, batch: Batch) -> Iterator[list[int]]:
         groups, size = self._groups(self._transcript(batch)), self.settings.group_size
         cls_states, grid = self.model.frame_encoder(batch.own_video().flatten(0, 1))
         ids, draws = ops.to_device(groups.ids[groups.present], batch.video.device), []
@@ -158,3 +146,24 @@ class MerlotPretrain(SegmentedPretrain):
             )
             draws.append(ordering.pair_logits(self.model.text_frame_head, self._segment_states(groups, words), frames))
         return map(ordering.best_order, torch.stack(draws)[..., 1:].softmax(-1).mean(0).cpu())
+
+
+class StoryEvaluator(Evaluator):
+    """Zero-shot story ordering: given a group's captions in order, put its shuffled frames in order."""
+
+    def __init__(self, objective: MerlotObjective) -> None:
+        self.objective = objective
+
+    def score(self, task: Task, rows: Rows) -> Evaluation:
+        records = [ordering.judge(order) for batch in rows.clips() for order in self.objective.story_orders(batch)]
+        return Evaluation(gather_means(records, rows.ranks))
+
+
+def build(model: Merlot, settings: MerlotSettings, clips: ClipSettings) -> Task:
+    check_groups(clips, settings.group_size)
+    objective = MerlotObjective(model, settings, clips.num_frames)
+    needs = Needs(sound=False, text_columns=("text",), text_required=True)
+    return Task(model, [objective], StoryEvaluator(objective), needs)
+
+
+SPEC = TaskSpec(build, MerlotSettings, ("merlot",))

@@ -1,7 +1,6 @@
 """TVLT's pretraining: matching and masked autoencoding, with masked language modelling in the text counterpart."""
 
 import dataclasses
-import functools
 
 import torch
 import torch.nn.functional as F
@@ -9,16 +8,17 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, ClipInfo
+from ..batch import Batch, ClipSettings
 from ..errors import SettingError
 from ..models.patches import FRAME_PATCHES, Patches, count_audio_patches
-from ..models.text import Text
 from ..models.tvlt import Language, Tvlt
+from ..ranks import Ranks
 from ..settings import Settings, setting
-from . import masks
+from .inputs import needs_of
+from .masks import PatchMask, WordMask
+from .matching import MatchEvaluator, Matching, MatchRanker
 from .pictures import draw_reconstruction
-from .retrieval import Retrieval
-from .task import Pass, Rows
+from .task import Evaluator, Objective, Task, TaskSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,109 +33,91 @@ class PretrainSettings(Settings):
     word_mask_ratio: float = setting(0.15, "the share of the subwords that is predicted", low=0.01, high=1)
 
 
-class Pretrain(Retrieval):
-    settings_class = PretrainSettings
-    settings: PretrainSettings
-
+class MaskedAutoencoding(Objective):
     def __init__(self, model: Tvlt, settings: PretrainSettings) -> None:
-        super().__init__(model, settings)
-        if not self.weights:
-            raise SettingError("matching_weight and reconstruction_weight cannot both be 0")
-        if settings.reconstruction_weight and model.decoder is None:
+        if model.decoder is None:
             raise SettingError("masked autoencoding needs a decoder: set decoder_depth, or reconstruction_weight to 0")
-
-    @property
-    def weights(self) -> dict[str, float]:
-        matching, reconstruction = self.settings.matching_weight, self.settings.reconstruction_weight
-        language = {"word_loss": self.settings.word_weight} if self.model.reads_text else {"audio_loss": reconstruction}
-        losses = {term: weight for term, weight in (language | {"video_loss": reconstruction}).items() if weight}
-        return ({"matching_loss": matching, "matching_accuracy": 0.0} if matching else {}) | losses
-
-    def pairs(self, batch: Batch) -> list[tuple[int, int]]:
-        """One of each clip's two: the partner's frames half the time."""
-        negative = [clip.random("negative").random() < 0.5 for clip in batch.clips]
-        return [(said, shown) for said, shown in super().pairs(batch) if (said != shown) == negative[said]]
+        self.model = model
+        self.settings = settings
+        terms = ["video_loss"] if model.reads_text else ["audio_loss", "video_loss"]
+        self.loss_weights = dict.fromkeys(terms, settings.reconstruction_weight)
 
     def counts(self, batch: Batch) -> dict[str, int]:
+        audio_mask, video_mask = self._masks()
         audio = count_audio_patches(torch.tensor(batch.mel_lengths), self.model.config.audio_patch_size).tolist()
-        hidden_a_frame = FRAME_PATCHES - masks.count_shown(FRAME_PATCHES, self.settings.video_mask_ratio)
-        hidden = {"video_loss": [hidden_a_frame * frames for frames in batch.frame_counts[: len(batch.clips)]]}
-        counts = super().counts(batch)
-        if self.model.reads_text:
-            counts["word_loss"] = int(self._hidden_words(batch)[2].sum())
-        else:
-            hidden["audio_loss"] = [count - masks.count_shown(count, self.settings.audio_mask_ratio) for count in audio]
-        for term, by_clip in hidden.items():
-            counts[term] = sum(masks.count_sampled(count, self._decoded_ratio) for count in by_clip)
-        return counts
+        video = [FRAME_PATCHES * frames for frames in batch.frame_counts[: len(batch.clips)]]
+        counts = {
+            "audio_loss": sum(audio_mask.quota(patches).decoded for patches in audio),
+            "video_loss": sum(video_mask.quota(patches).decoded for patches in video),
+        }
+        return {term: counts[term] for term in self.loss_weights}
 
-    def passes(self, batch: Batch) -> list[Pass]:
-        language, video = self.model.inputs_of(batch)
-        passes = self._matching_passes(language, video, batch) if self.settings.matching_weight else []
-        if self.settings.reconstruction_weight:
-            passes.append(functools.partial(self._reconstruct, language, video, batch))
-        if "word_loss" in self.weights and language.counts.any():
-            passes.append(functools.partial(self._fill_in_words, video, batch))
-        return passes
-
-    def score(self, rows: Rows) -> dict[str, float]:
-        return self.validate(rows)
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        return dict(zip(self.loss_weights, self.model.reconstruction_errors(*self._masked(batch)), strict=True))
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        return {"reconstruction": self.draw(batch)} if self.settings.reconstruction_weight else {}
+        return {"reconstruction": self.draw(batch)}
 
     def draw(self, batch: Batch) -> Tensor:
         """The first clip's reconstruction."""
         first = dataclasses.replace(batch, clips=batch.clips[:1], waveforms=batch.waveforms[:1])
-        return draw_reconstruction(self.model, *self._masked(*self.model.inputs_of(first), first))
+        return draw_reconstruction(self.model, *self._masked(first))
 
-    def _masked(
-        self, language: Language, video: Patches, batch: Batch
-    ) -> tuple[Language, Patches, Tensor | None, Tensor]:
-        video, shown_audio = video.of_clips(torch.arange(len(batch.clips))), None  # without the borrowed partners
+    def _masks(self) -> tuple[PatchMask, PatchMask]:
+        """Validation decodes every hidden patch, so that its losses compare across recipes."""
+        decoded_ratio = self.settings.decoded_ratio if self.model.training else 1.0
+        return (
+            PatchMask("audio", self.settings.audio_mask_ratio, decoded_ratio),
+            PatchMask("video", self.settings.video_mask_ratio, decoded_ratio),
+        )
+
+    def _masked(self, batch: Batch) -> tuple[Language, Patches, Tensor | None, Tensor]:
+        audio_mask, video_mask = self._masks()
+        language, video = self.model.inputs_of(batch)
+        video, shown_video = video_mask.draw(batch.clips, video.of_clips(torch.arange(len(batch.clips))))
+        shown_audio = None
         if isinstance(language, Patches):
-            shown_audio = masks.shown_audio(batch.clips, language, self.settings.audio_mask_ratio)
-        return language, video, shown_audio, masks.shown_video(batch.clips, video, self.settings.video_mask_ratio)
+            language, shown_audio = audio_mask.draw(batch.clips, language)
+        return language, video, shown_audio, shown_video
+
+
+class MaskedLanguageModelling(Objective):
+    def __init__(self, model: Tvlt, settings: PretrainSettings) -> None:
+        self.model = model
+        self.ratio = settings.word_mask_ratio
+        self.loss_weights = {"word_loss": settings.word_weight}
 
     @property
-    def _decoded_ratio(self) -> float:
-        """Validation does all the maths, so that its losses compare across recipes."""
-        return self.settings.decoded_ratio if self.model.training else 1.0
+    def mask(self) -> WordMask:
+        return WordMask(self.ratio, self.model.tokenizer.special("[MASK]"), range(self.model.config.vocabulary))
 
-    def _matching_inputs(self, language: Language, video: Patches, clips: list[ClipInfo]) -> tuple[Language, Patches]:
-        """DropToken (Akbari et al., 2021). Subwords are few, and all are kept."""
-        kept = 1 - self.settings.matching_drop_ratio
-        if kept == 1 or not self.model.training:
-            return language, video
-        if isinstance(language, Patches):
-            language = language.where(masks.sampled(clips, language.present, kept, "audio drop"))
-        return language, video.where(masks.sampled(clips, video.present, kept, "video drop"))
+    def counts(self, batch: Batch) -> dict[str, int]:
+        text = self.model.subwords([clip.text for clip in batch.clips])
+        return {"word_loss": sum(map(self.mask.quota, text.counts.tolist()))}
 
-    def _decoded(self, patches: Patches, shown: Tensor, batch: Batch, purpose: str) -> Patches:
-        """The shown patches and those hidden ones that the decoder is asked for; it never sees the others."""
-        if self._decoded_ratio == 1:
-            return patches
-        return patches.where(shown | masks.sampled(batch.clips, patches.present & ~shown, self._decoded_ratio, purpose))
-
-    def _reconstruct(self, language: Language, video: Patches, batch: Batch) -> dict[str, Tensor]:
-        language, video, shown_audio, shown_video = self._masked(language, video, batch)
-        video = self._decoded(video, shown_video, batch, "decoded video")
-        if isinstance(language, Patches) and shown_audio is not None:
-            language = self._decoded(language, shown_audio, batch, "decoded audio")
-        *audio, frames = self.model.reconstruction_errors(language, video, shown_audio, shown_video)
-        return ({"audio_loss": audio[0]} if audio else {}) | {"video_loss": frames}
-
-    def _hidden_words(self, batch: Batch) -> tuple[Text, Text, Tensor]:
-        text, ids = self.model.subwords([clip.text for clip in batch.clips]), range(self.model.config.vocabulary)
-        mask_id = self.model.tokenizer.special("[MASK]")
-        return text, *masks.hidden_words(batch.clips, text, self.settings.word_mask_ratio, mask_id, ids)
-
-    def _fill_in_words(self, video: Patches, batch: Batch) -> dict[str, Tensor]:
-        text, corrupted, asked = self._hidden_words(batch)
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        text, video = self.model.inputs_of(batch)
+        assert not isinstance(text, Patches)
+        corrupted, asked = self.mask.draw(batch.clips, text)
         frames = self.model.video_tokens(video.of_clips(torch.arange(len(batch.clips))))
-        logits = self.model.word_head(
-            self.model.fuse(self.model.language_tokens(corrupted), frames, asked[text.present])
-        )
-        return {
-            "word_loss": F.cross_entropy(logits.float(), ops.to_device(text.ids[asked], logits.device), reduction="sum")
-        }
+        states = self.model.fuse(self.model.language_tokens(corrupted), frames, asked[text.present])
+        targets = ops.to_device(text.ids[asked], states.device)
+        return {"word_loss": F.cross_entropy(self.model.word_head(states).float(), targets, reduction="sum")}
+
+
+def build(model: Tvlt, settings: PretrainSettings, _clips: ClipSettings | None = None) -> Task:
+    objectives: list[Objective] = []
+    if settings.matching_weight:
+        objectives.append(Matching(model, settings.matching_weight, drop_ratio=settings.matching_drop_ratio))
+    if settings.reconstruction_weight:
+        objectives.append(MaskedAutoencoding(model, settings))
+    if settings.word_weight and model.reads_text:
+        objectives.append(MaskedLanguageModelling(model, settings))
+    if not objectives:
+        raise SettingError("matching_weight and reconstruction_weight cannot both be 0")
+    if not settings.matching_weight:
+        return Task(model, objectives, Evaluator(), needs_of(model))
+    return Task(model, objectives, MatchEvaluator(model), needs_of(model), MatchRanker(model))
+
+
+SPEC = TaskSpec(build, PretrainSettings)

@@ -1,7 +1,6 @@
 """RESERVE's contrastive span training: tell which text, which sound and which frame each mask stands for."""
 
 import dataclasses
-import functools
 import math
 from pathlib import Path
 
@@ -10,14 +9,15 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, Needs
+from ..batch import Batch, ClipSettings, Needs
 from ..errors import SettingError
 from ..models.reserve import FRAME_QUERY, MASK, MASK_AUDIO, READ, THIRDS, Reserve
+from ..ranks import Ranks
 from ..settings import Settings, setting
 from .contrast import paired_contrast
 from .reserve_scripts import Lesson, Planner
-from .segmented import SegmentedPretrain
-from .task import Pass
+from .segmented import check_groups
+from .task import Objective, Task, TaskSpec
 
 TERMS = {"frame_loss": FRAME_QUERY, "audio_loss": MASK_AUDIO, "text_loss": MASK}  # in the order of the learned scales
 MAX_SCALE = 100
@@ -29,30 +29,23 @@ class ReserveSettings(Settings):
     web_text: str = setting("", "a UTF-8 text file, from which each clip gets one more sequence with masked spans")
 
 
-class ReservePretrain(SegmentedPretrain):
-    settings_class, models = ReserveSettings, ("reserve",)
-    model: Reserve
-    settings: ReserveSettings
+class SpanContrast(Objective):
+    contrasts_clips = True
 
-    @property
-    def needs(self) -> Needs:
-        return Needs(text_columns=("text",), text_required=True)
-
-    @property
-    def weights(self) -> dict[str, float]:
-        return dict.fromkeys(TERMS, 1.0)
+    def __init__(self, model: Reserve, settings: ReserveSettings, segments: int) -> None:
+        self.model = model
+        self.settings = settings
+        self.segments = segments
+        self.loss_weights = dict.fromkeys(TERMS, 1.0)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         kinds, about = _masks(self._lesson(batch))
         return {term: int(((kinds == kind) & (about >= 0)).sum()) for term, kind in TERMS.items()}
 
-    def passes(self, batch: Batch) -> list[Pass]:
-        return [functools.partial(self._losses, batch)]
-
     def _lesson(self, batch: Batch) -> Lesson:
         if self.settings.web_text and not Path(self.settings.web_text).is_file():
             raise SettingError(f"web_text {self.settings.web_text} is not a file")
-        planner = Planner(self.model, self.clips.num_frames, self.settings.group_size, self.settings.web_text)
+        planner = Planner(self.model, self.segments, self.settings.group_size, self.settings.web_text)
         whole = Lesson([], [])
         for place, clip in enumerate(batch.clips):
             lesson = planner.plan(clip, place, len(whole.spans))
@@ -60,8 +53,8 @@ class ReservePretrain(SegmentedPretrain):
             whole.spans += lesson.spans
         return whole
 
-    def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        model, lesson, segments = self.model, self._lesson(batch), self.clips.num_frames
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        model, lesson, segments = self.model, self._lesson(batch), self.segments
         frames, frame_tokens = model.encode_frames(batch.own_video())
         sounds, audio_tokens = model.encode_audio(batch, segments)
         guesses = model.head(model.encode_jointly(lesson.scripts, frame_tokens, audio_tokens))
@@ -76,7 +69,7 @@ class ReservePretrain(SegmentedPretrain):
         for (term, kind), answer, scale in zip(TERMS.items(), answers, scales, strict=True):
             asked = ((kinds == kind) & (about >= 0)).nonzero()[:, 0]
             decoys = unasked if kind == MASK_AUDIO else None
-            losses[term] = paired_contrast(rows(guesses, asked), rows(answer, about[asked]), scale, self.peers, decoys)
+            losses[term] = paired_contrast(rows(guesses, asked), rows(answer, about[asked]), scale, ranks, decoys)
         return losses
 
 
@@ -84,3 +77,12 @@ def _masks(lesson: Lesson) -> tuple[Tensor, ...]:
     """The id of each token that is read, and what it refers to."""
     masks = [(kind, about) for script in lesson.scripts for kind, _, about in script.tokens if kind in READ]
     return torch.tensor(masks).unbind(1)
+
+
+def build(model: Reserve, settings: ReserveSettings, clips: ClipSettings) -> Task:
+    check_groups(clips, settings.group_size)
+    objective = SpanContrast(model, settings, clips.num_frames)
+    return Task(model, [objective], needs=Needs(text_columns=("text",), text_required=True))
+
+
+SPEC = TaskSpec(build, ReserveSettings, ("reserve",))

@@ -4,24 +4,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Cells
-from .supervised import Supervised, number
-from .task import Answer
+from ..batch import Cells, ClipSettings
+from ..models.base import Model
+from ..settings import Settings
+from .supervised import LabelScheme, checked_labels, number, supervised_task
+from .task import Answer, Task, TaskSpec
+
+LABELS = ["sentiment"]
 
 
-class Sentiment(Supervised):
-    fixed_labels = ("sentiment",)
-
+class SentimentLabels(LabelScheme):
     def target(self, cells: Cells) -> Tensor:
         return torch.tensor([number(cells, "sentiment", "sentiment_score", "label")])
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(logits, targets, reduction="sum")
 
-    def judge(self, logits: Tensor, target: Tensor) -> dict[str, float]:
+    def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         """As in the authors' code, every clip counts, and zero is positive."""
-        guess, truth = logits.item(), target.item()
+        guess = logits.item()
+        truth = target.item()
         return {"a2": guess >= 0 if truth >= 0 else guess < 0, "mae": abs(guess - truth)}
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         return {"label": "positive" if logits >= 0 else "negative", "sentiment": logits.item()}
+
+
+def build(model: Model, _settings: Settings, _clips: ClipSettings) -> Task:
+    checked_labels(model, "sentiment", LABELS)
+    return supervised_task(model, SentimentLabels())
+
+
+SPEC = TaskSpec(build, labels_of=lambda _settings, _rows: list(LABELS))

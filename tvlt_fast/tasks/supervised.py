@@ -1,21 +1,26 @@
-"""What all tasks with labels share: a vector of logits for each clip, a loss on it, and a verdict for each row."""
+"""What all tasks with labels share: a vector of logits for each clip, a loss on it, and metrics for each row."""
 
 import abc
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, Cells, ClipInfo
+from ..batch import Batch, Cells, ClipInfo, Needs
 from ..errors import WeightsError
 from ..models.base import Model
+from ..ranks import Ranks
 from ..settings import Settings, setting
-from .task import Answer, Pass, Rows, Task, mean_of_each
+from .inputs import embed_clips, needs_of
+from .task import Answer, Evaluation, Evaluator, Objective, Rows, Task, gather_means
+
+Logits = Callable[[Batch], Tensor]  # float32 [clips, outputs]
 
 
 class BadLabel(ValueError):
@@ -31,26 +36,10 @@ class LabelSettings(Settings):
     labels_file: str = setting("", "JSON that lists the labels, or maps them to or from indices")
 
 
-class Supervised(Task):
-    idle_parts = ("matching_head.",)
-    counts_every_clip = True
-    fixed_labels: ClassVar[tuple[str, ...]] = ()
-    has_classifier: ClassVar[bool] = True
-    scores_unlabelled: ClassVar[bool] = False  # whether a row without a label may be scored, for a submission
+class LabelScheme(abc.ABC):
+    """One kind of label: how it is read from a row, trained on, scored and predicted. It knows no model."""
 
-    def __init__(self, model: Model, settings: Any) -> None:
-        super().__init__(model, settings)
-        self.labels = list(model.labels or self.fixed_labels)
-        if self.has_classifier and (model.classifier is None or len(self.labels) != model.config.outputs):
-            raise WeightsError(f"these weights have no classifier with named outputs for {type(self).__name__}")
-        if self.fixed_labels and tuple(self.labels) != self.fixed_labels:
-            raise WeightsError(
-                f"these weights predict {', '.join(self.labels[:8])}, not {', '.join(self.fixed_labels)}"
-            )
-
-    @classmethod
-    def labels_of(cls, settings: Any, rows: Iterable[Cells]) -> list[str]:
-        return list(cls.fixed_labels)
+    scores_unlabelled = False  # whether a row without a label may be scored, for a submission
 
     @abc.abstractmethod
     def target(self, cells: Cells) -> Tensor:
@@ -61,64 +50,93 @@ class Supervised(Task):
         """Summed over the clips."""
 
     @abc.abstractmethod
-    def judge(self, logits: Tensor, target: Tensor) -> dict[str, float]:
+    def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         """One row's share in each metric."""
 
     @abc.abstractmethod
     def answer(self, logits: Tensor, cells: Cells) -> Answer: ...
 
     def metrics(self, means: dict[str, float]) -> dict[str, float]:
-        """From the means of what `judge` gave."""
+        """From the means of what `row_metrics` gave."""
         return means
 
     def submitted(self, logits: Tensor, cells: Cells) -> Answer | None:
         return None
 
-    def logits(self, batch: Batch) -> Tensor:
-        return self.model.classifier(self.model.embed_clips(batch)).float()  # type: ignore[misc]
+
+class LabelLoss(Objective):
+    def __init__(self, logits: Logits, scheme: LabelScheme, term: str = "label_loss") -> None:
+        self.logits = logits
+        self.scheme = scheme
+        self.term = term
+        self.loss_weights = {term: 1.0}
+
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        logits = self.logits(batch)
+        targets = torch.stack([self.scheme.target(clip.cells) for clip in batch.clips])
+        return {self.term: self.scheme.loss(logits, ops.to_device(targets, logits.device))}
+
+
+class LabelEvaluator(Evaluator):
+    """A row's logits are the mean over its windows."""
+
+    def __init__(self, logits: Logits, scheme: LabelScheme) -> None:
+        self.logits = logits
+        self.scheme = scheme
 
     def check_rows(self, rows: Iterable[Cells], training: bool) -> Iterator[str | None]:
         for cells in rows:
             try:
-                self.target(cells)
+                self.scheme.target(cells)
                 yield None
             except BadLabel as error:
-                yield None if isinstance(error, Unlabelled) and self.scores_unlabelled and not training else str(error)
+                is_allowed = isinstance(error, Unlabelled) and self.scheme.scores_unlabelled and not training
+                yield None if is_allowed else str(error)
 
-    @property
-    def weights(self) -> dict[str, float]:
-        return {"label_loss": 1.0}
-
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return {"label_loss": len(batch.clips)}
-
-    def passes(self, batch: Batch) -> list[Pass]:
-        return [lambda: {"label_loss": self.loss(self.logits(batch), self.targets(batch))}]
-
-    def targets(self, batch: Batch) -> Tensor:
-        return ops.to_device(torch.stack([self.target(clip.cells) for clip in batch.clips]), batch.video.device)
-
-    def validate(self, rows: Rows) -> dict[str, float]:
-        verdicts: list[dict[str, float]] = []
+    def validate(self, task: Task, rows: Rows) -> Evaluation:
+        records: list[dict[str, float]] = []
         answers: list[Answer] = []
         for clip, logits in rows.averaged(self.logits):
-            answers += filter(None, [self.submitted(logits, clip.cells)])
+            answers += filter(None, [self.scheme.submitted(logits, clip.cells)])
             try:
-                target = self.target(clip.cells)
+                target = self.scheme.target(clip.cells)
             except Unlabelled:
                 continue
-            verdicts.append({"loss": self.loss(logits[None], target[None]).item()} | self.judge(logits, target))
-        self.submission = [each for part in rows.ranks.gather(answers) for each in part]
-        means = mean_of_each([each for part in rows.ranks.gather(verdicts) for each in part])
-        return self.metrics(means) if means else {}
+            loss = self.scheme.loss(logits[None], target[None]).item()
+            records.append({"loss": loss} | self.scheme.row_metrics(logits, target))
+        submission = [answer for part in rows.ranks.gather(answers) for answer in part]
+        means = gather_means(records, rows.ranks)
+        return Evaluation(self.scheme.metrics(means) if means else {}, submission)
 
     def predict(self, rows: Rows) -> Iterator[tuple[ClipInfo, Answer]]:
-        return ((clip, self.answer(logits, clip.cells)) for clip, logits in rows.averaged(self.logits))
+        return ((clip, self.scheme.answer(logits, clip.cells)) for clip, logits in rows.averaged(self.logits))
+
+
+def supervised_task(model: Model, scheme: LabelScheme, needs: Needs | None = None) -> Task:
+    """The model's classifier, trained and scored by `scheme`."""
+    logits = functools.partial(classifier_logits, model)
+    evaluator = LabelEvaluator(logits, scheme)
+    return Task(model, [LabelLoss(logits, scheme)], evaluator, needs or needs_of(model), idle_parts=("matching_head.",))
+
+
+def classifier_logits(model: Any, batch: Batch) -> Tensor:
+    return model.classifier(embed_clips(model, batch)).float()
+
+
+def checked_labels(model: Model, task_name: str, fixed: Sequence[str] = ()) -> list[str]:
+    """The names of the classifier's outputs, which must be the `fixed` ones if the task has such."""
+    labels = list(model.labels or fixed)
+    if model.classifier is None or len(labels) != model.config.outputs:
+        raise WeightsError(f"these weights have no classifier with named outputs for {task_name}")
+    if fixed and labels != list(fixed):
+        raise WeightsError(f"these weights predict {', '.join(labels[:8])}, not {', '.join(fixed)}")
+    return labels
 
 
 def cell(cells: Cells, *columns: str) -> Any:
     """From the first of these columns that the data has."""
-    if (column := next((each for each in columns if each in cells), None)) is None:
+    column = next((name for name in columns if name in cells), None)
+    if column is None:
         raise Unlabelled(f"there is no column named {' or '.join(columns)}")
     if cells[column] is None or cells[column] != cells[column]:  # NaN is how pandas writes an empty cell
         raise Unlabelled(f"{column} is empty")
@@ -132,13 +150,13 @@ def number(cells: Cells, *columns: str) -> float:
     except (ValueError, TypeError):
         parsed = math.nan
     if not math.isfinite(parsed):
-        raise BadLabel(f"{next(each for each in columns if each in cells)} {value!r} is not a number")
+        raise BadLabel(f"{next(name for name in columns if name in cells)} {value!r} is not a number")
     return parsed
 
 
 def listed(value: Any) -> list[str]:
     """A list, or text with | between its items."""
-    return [str(each).strip() for each in (value if isinstance(value, list) else str(value).split("|"))]
+    return [str(item).strip() for item in (value if isinstance(value, list) else str(value).split("|"))]
 
 
 def rivals_above(logits: Tensor, right: int) -> int:

@@ -1,17 +1,18 @@
-"""What the trainer asks of a task."""
+"""A task is a model, a list of objectives and an evaluator. See docs/architecture.md."""
 
-import abc
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, Protocol
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..batch import Batch, Cells, ClipInfo, ClipSettings, Needs
 from ..errors import TvltError
-from ..models.base import Model
 from ..ranks import Ranks
 from ..settings import Settings
+from .ranking import Ranker
 
 # One forward pass, giving sums by term. Its backward runs before the next begins, which lowers peak memory.
 Pass = Callable[[], dict[str, Tensor]]
@@ -31,96 +32,149 @@ class Rows(Protocol):
         """For each row, the mean of `function` over its consecutive windows, weighted by duration, on the host."""
 
 
-class Task(abc.ABC):
-    """A task reports terms, such as a loss or a count of right answers, as sums. The trainer divides each by
-    its count over the whole step, so the update does not depend on micro-batches or ranks.
+class Objective:
+    """Some terms of the loss. A subclass gives `loss_weights`, and either `losses` or `passes`.
+
+    A term, such as a loss or a count of right answers, is reported as a sum. The trainer divides it by its count
+    over the whole step, so the update does not depend on micro-batches or ranks.
     """
 
-    settings_class: ClassVar[type[Settings]] = Settings
-    models: ClassVar[tuple[str, ...]] = ("tvlt",)
-    idle_parts: ClassVar[tuple[str, ...]] = ()  # of the model, which weights may therefore lack
-    contrasts_clips: ClassVar[bool] = False  # each clip's loss depends on all the others of its step
-    counts_every_clip: ClassVar[bool] = False  # each term has one item a clip, so its count is known without reading
+    loss_weights: dict[str, float]  # by term; 0 for one that is only reported
+    contrasts_clips = False  # each clip's loss depends on all the others of its step
 
-    clips: ClipSettings  # set by `fit`
-
-    def __init__(self, model: Model, settings: Any) -> None:
-        self.model, self.settings = model, settings
-        self.ranks = Ranks(torch.device("cpu"))  # those that share a step; the trainer sets it
-        self.submission: list[Answer] = []  # what `score` leaves for an evaluation server, if anything
-
-    def fit(self, clips: ClipSettings) -> None:
-        """Raise unless the task can take such clips."""
-        self.model.check_fits(clips)
-        self.clips = clips
-
-    @property
-    def peers(self) -> Ranks:
-        """Whose clips a contrastive loss sees. In validation, ranks do not keep in step, so only this one's."""
-        return self.ranks if self.model.training else Ranks(self.ranks.device)
-
-    @classmethod
-    def labels_of(cls, settings: Any, rows: Iterable[Cells]) -> list[str]:
-        """The names of the classifier's outputs, if the task has one."""
-        return []
-
-    def check_rows(self, rows: Iterable[Cells], training: bool) -> Iterator[str | None]:
-        """For each row, what is wrong with its labels. A task without labels need not look at any."""
-        return iter(())
-
-    @property
-    def needs(self) -> Needs:
-        return Needs(self.model.reads_sound, ("text",) * self.model.reads_text, text_required=self.model.reads_text)
-
-    @property
-    @abc.abstractmethod
-    def weights(self) -> dict[str, float]:
-        """Each term's weight in the loss; 0 for one that is only reported."""
-
-    @abc.abstractmethod
     def counts(self, batch: Batch) -> dict[str, int]:
-        """How many items each term sums over in this batch, without touching the device."""
+        """How many items each term sums over: by default, one a clip. It must not read the batch's tensors."""
+        return dict.fromkeys(self.loss_weights, len(batch.clips))
 
-    @abc.abstractmethod
-    def passes(self, batch: Batch) -> list[Pass]: ...
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        """Each term's sum. `ranks` are those whose clips a contrastive loss may gather."""
+        raise NotImplementedError(f"{type(self).__name__} must define losses or passes")
+
+    def passes(self, batch: Batch, ranks: Ranks) -> list[Pass]:
+        return [functools.partial(self.losses, batch, ranks)]
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         """uint8 [3, height, width] pictures that show how the model is doing."""
         return {}
 
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    submission: list[Answer] = dataclasses.field(default_factory=list)  # for an evaluation server
+
+
+class Evaluator:
+    """How a task is scored, and what it predicts. This one reports the objectives' own terms."""
+
+    def check_rows(self, rows: Iterable[Cells], training: bool) -> Iterator[str | None]:
+        """For each row, what is wrong with its labels. A task without labels need not look at any."""
+        return iter(())
+
+    def validate(self, task: "Task", rows: Rows) -> Evaluation:
+        """What is logged at each checkpoint; it includes the loss."""
+        terms = list(task.loss_weights)
+        sums = torch.zeros(len(terms), dtype=torch.float64, device=rows.ranks.device)
+        counts = task.count_terms([])
+        for batch in rows.clips():
+            counts += task.count_terms([batch])
+            for forward in task.passes(batch):  # ranks do not keep in step here, so each contrasts its own clips
+                for term, total in forward().items():
+                    sums[terms.index(term)] += total
+        return Evaluation(task.means_of(rows.ranks.sum_(sums), rows.ranks.sum_(counts)))
+
+    def score(self, task: "Task", rows: Rows) -> Evaluation:
+        """What `tvlt-fast eval` reports."""
+        return self.validate(task, rows)
+
+    def predict(self, rows: Rows) -> Iterator[tuple[ClipInfo, Answer]]:
+        raise TvltError("this run's task makes no predictions; fine-tune it, or use `tvlt-fast embed`")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    model: Any
+    objectives: Sequence[Objective]
+    evaluator: Evaluator = dataclasses.field(default_factory=Evaluator)
+    needs: Needs = dataclasses.field(default_factory=Needs)  # what the loader reads beside the frames
+    ranker: Ranker | None = None  # for `search`, if the task scores queries against clips
+    idle_parts: tuple[str, ...] = ()  # prefixes of the parameters that it never uses, which weights may therefore lack
+
+    def __post_init__(self) -> None:
+        terms = [term for objective in self.objectives for term in objective.loss_weights]
+        if len(set(terms)) < len(terms) or "loss" in terms:
+            raise ValueError(f'each term needs a name of its own, and "loss" is their weighted sum; got {terms}')
+        if not any(self.loss_weights.values()):
+            raise ValueError("a task needs an objective with a term whose weight is not 0")
+
+    @functools.cached_property
+    def loss_weights(self) -> dict[str, float]:
+        return {term: weight for objective in self.objectives for term, weight in objective.loss_weights.items()}
+
+    @property
+    def contrasts_clips(self) -> bool:
+        return any(objective.contrasts_clips for objective in self.objectives)
+
+    @property
+    def counts_every_clip(self) -> bool:
+        """Whether each term has one item a clip, so that its count is known without reading any file."""
+        return all(type(objective).counts is Objective.counts for objective in self.objectives)
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {term: count for objective in self.objectives for term, count in objective.counts(batch).items()}
+
+    def passes(self, batch: Batch, ranks: Ranks | None = None) -> list[Pass]:
+        """`ranks` are those that share the step; by default this one is alone."""
+        ranks = ranks or Ranks(batch.video.device)
+        return [forward for objective in self.objectives for forward in objective.passes(batch, ranks)]
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: picture for objective in self.objectives for name, picture in objective.pictures(batch).items()}
+
     def count_terms(self, batches: Iterable[Batch]) -> Tensor:
-        """The items that each term sums over, in the order of `weights`, on the host."""
-        counts = [self.counts(batch) for batch in batches if batch.clips]
-        return torch.tensor([sum(each[term] for each in counts) for term in self.weights], dtype=torch.float64)
+        """The items that each term sums over, in the order of `loss_weights`, on the host."""
+        by_batch = [self.counts(batch) for batch in batches if batch.clips]
+        totals = [sum(counts[term] for counts in by_batch) for term in self.loss_weights]
+        return torch.tensor(totals, dtype=torch.float64)
 
     def means_of(self, sums: Tensor, counts: Tensor) -> dict[str, float]:
         """Each term that has any items, and the loss. Waits for the device."""
-        rows = zip(self.weights, sums.tolist(), counts.tolist(), strict=True)
+        weights = self.loss_weights
+        rows = zip(weights, sums.tolist(), counts.tolist(), strict=True)
         means = {term: total / count for term, total, count in rows if count}
-        return {"loss": sum(self.weights[term] * mean for term, mean in means.items() if self.weights[term])} | means
+        return {"loss": sum(weights[term] * mean for term, mean in means.items() if weights[term])} | means
 
-    def validate(self, rows: Rows) -> dict[str, float]:
-        """What is logged at each checkpoint; it includes the loss."""
-        sums, counts = (
-            torch.zeros(len(self.weights), dtype=torch.float64, device=rows.ranks.device),
-            self.count_terms([]),
-        )
-        for batch in rows.clips():
-            counts += self.count_terms([batch])
-            for forward in self.passes(batch):
-                for term, total in forward().items():
-                    sums[list(self.weights).index(term)] += total
-        return self.means_of(rows.ranks.sum_(sums), rows.ranks.sum_(counts))
+    def check_rows(self, rows: Iterable[Cells], training: bool) -> Iterator[str | None]:
+        return self.evaluator.check_rows(rows, training)
 
-    def score(self, rows: Rows) -> dict[str, float]:
-        """What `tvlt-fast eval` reports."""
-        return self.validate(rows)
+    def validate(self, rows: Rows) -> Evaluation:
+        return self.evaluator.validate(self, rows)
+
+    def score(self, rows: Rows) -> Evaluation:
+        return self.evaluator.score(self, rows)
 
     def predict(self, rows: Rows) -> Iterator[tuple[ClipInfo, Answer]]:
-        raise TvltError(f"a {type(self).__name__} run makes no predictions; fine-tune it, or use `tvlt-fast embed`")
+        return self.evaluator.predict(rows)
 
 
-def mean_of_each(records: list[dict[str, float]]) -> dict[str, float]:
+def _no_labels(_settings: Any, _rows: Iterable[Cells]) -> list[str]:
+    return []
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSpec:
+    """What a recipe needs to know of a task before there is a model."""
+
+    build: Callable[[Any, Any, ClipSettings], Task]  # from the model, the settings and the clips' settings
+    settings_class: type[Settings] = Settings  # its fields become the recipe's
+    models: tuple[str, ...] = ("tvlt",)  # the first is the default
+    # From the settings and the training rows, the names of the classifier's outputs.
+    labels_of: Callable[[Any, Iterable[Cells]], list[str]] = _no_labels
+
+
+def gather_means(records: list[dict[str, float]], ranks: Ranks) -> dict[str, float]:
+    """Each name's mean over all ranks' records that have it."""
+    records = [record for part in ranks.gather(records) for record in part]
     names = dict.fromkeys(name for record in records for name in record)
     columns = {name: [record[name] for record in records if name in record] for name in names}
     return {name: sum(column) / len(column) for name, column in columns.items()}

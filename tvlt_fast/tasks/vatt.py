@@ -1,20 +1,20 @@
 """VATT's pretraining: NCE between video and audio, MIL-NCE between video and text; and zero-shot retrieval by text."""
 
 import dataclasses
-import functools
-import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Batch, ClipInfo, Needs
+from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..models.patches import Patches
 from ..models.vatt import Vatt
+from ..ranks import Ranks
 from ..settings import Settings, setting
 from .contrast import multiple_instance_contrast, unit
-from .ranking import Ranking
-from .task import Pass, Rows
+from .inputs import embed_clips
+from .masks import drop_tokens
+from .retrieval import RecallEvaluator
+from .task import Objective, Task, TaskSpec
 
 TEMPERATURE = 0.07
 
@@ -25,40 +25,36 @@ class VattSettings(Settings):
     sentences: int = setting(4, "how many nearby captions may describe a clip", low=1, high=8)
 
 
-class VattPretrain(Ranking):
-    settings_class, models, contrasts_clips = VattSettings, ("vatt",), True
-    model: Vatt
-    settings: VattSettings
+class VattContrast(Objective):
+    contrasts_clips = True
 
-    @property
-    def needs(self) -> Needs:
-        return Needs(text_columns=("text",))
-
-    @property
-    def weights(self) -> dict[str, float]:
-        return {"audio_loss": 0.5, "text_loss": 0.5}
+    def __init__(self, model: Vatt, settings: VattSettings) -> None:
+        self.model = model
+        self.settings = settings
+        self.loss_weights = {"audio_loss": 0.5, "text_loss": 0.5}
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        heard, described = (
-            sum(map(bool, map(has, batch.clips))) for has in (lambda clip: clip.samples, self._sentences)
-        )
-        return {"audio_loss": heard, "text_loss": described}
+        return {
+            "audio_loss": sum(clip.samples > 0 for clip in batch.clips),
+            "text_loss": sum(bool(self._sentences(clip)) for clip in batch.clips),
+        }
 
-    def passes(self, batch: Batch) -> list[Pass]:
-        return [functools.partial(self._contrast, batch)]
-
-    def score(self, rows: Rows) -> dict[str, float]:
-        return self.recall(rows)
-
-    def queries(self, batch: Batch) -> list[Tensor]:
-        vectors = unit(self.model.encode_text([clip.text for clip in batch.clips]))
-        return [vector[None][: bool(clip.text)] for vector, clip in zip(vectors, batch.clips, strict=True)]
-
-    def candidates(self, batch: Batch) -> list[Tensor]:
-        return list(unit(self._common_spaces(self.model.embed_clips(batch))[1]))
-
-    def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
-        return (torch.cat(queries) * candidate).sum(1)
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        model = self.model
+        clips = batch.clips
+        states = model.encode_video(self._kept(model.tubelets(batch), clips, "video"))
+        # The heads see every rank's clips, so their batch norms are synchronised.
+        states, first = ranks.all_gather(states.float())
+        fine, coarse = _common_spaces(model, states)
+        heard = torch.tensor([place for place, clip in enumerate(clips) if clip.samples], dtype=torch.int64)
+        audio = model.encode_audio(self._kept(model.audio_patches(batch), clips, "audio").of_clips(heard))
+        sentences = [self._sentences(clip) for clip in clips]
+        text = model.encode_text([sentence for own in sentences for sentence in own])
+        described = torch.repeat_interleave(torch.tensor([len(own) for own in sentences]))
+        return {
+            "audio_loss": multiple_instance_contrast(fine, audio, heard, 1 / TEMPERATURE, ranks, first),
+            "text_loss": multiple_instance_contrast(coarse, text, described, 1 / TEMPERATURE, ranks, first),
+        }
 
     def _sentences(self, clip: ClipInfo) -> list[str]:
         """The row's own text, which may be a list; or else the captions nearest to the window."""
@@ -66,33 +62,40 @@ class VattPretrain(Ranking):
         found = own if isinstance(own, list) else [clip.text] if own else clip.captions
         return list(filter(None, found))[: self.settings.sentences]
 
-    def _common_spaces(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(states.device.type, enabled=False):
-            fine = self.model.video_to_fine(states.float())
-            return fine, self.model.fine_to_coarse(fine)
-
-    def _contrast(self, batch: Batch) -> dict[str, Tensor]:
-        model, clips, ranks = self.model, batch.clips, self.peers
-        # The heads see every rank's clips, so their batch norms are synchronised.
-        states, first = ranks.all_gather(model.encode_video(self._kept(model.tubelets(batch), clips, "video")).float())
-        fine, coarse = self._common_spaces(states)
-        heard = torch.tensor([place for place, clip in enumerate(clips) if clip.samples], dtype=torch.int64)
-        audio = model.encode_audio(self._kept(model.audio_patches(batch), clips, "audio").of_clips(heard))
-        sentences = [self._sentences(clip) for clip in clips]
-        text = model.encode_text([each for some in sentences for each in some])
-        described = torch.repeat_interleave(torch.tensor([len(some) for some in sentences]))
-        return {
-            "audio_loss": multiple_instance_contrast(fine, audio, heard, 1 / TEMPERATURE, ranks, first),
-            "text_loss": multiple_instance_contrast(coarse, text, described, 1 / TEMPERATURE, ranks, first),
-        }
-
     def _kept(self, patches: Patches, clips: list[ClipInfo], purpose: str) -> Patches:
-        """DropToken. Each clip draws its own, so that the result does not depend on its batch."""
-        if not self.model.training:
-            return patches
-        kept = np.zeros(patches.ids.shape, bool)
-        for row, clip, count in zip(kept, clips, patches.counts.tolist(), strict=True):
-            row[clip.random(purpose).permutation(count)[: math.ceil(count * (1 - self.settings.drop_token_ratio))]] = (
-                True
-            )
-        return patches.where(torch.from_numpy(kept))
+        return drop_tokens(clips, patches, self.settings.drop_token_ratio, purpose) if self.model.training else patches
+
+
+class TextRanker:
+    """By the cosine of a text and a video in the space that they share."""
+
+    def __init__(self, model: Vatt) -> None:
+        self.model = model
+
+    def queries(self, batch: Batch) -> list[Tensor]:
+        vectors = unit(self.model.encode_text([clip.text for clip in batch.clips]))
+        return [vector[None][: bool(clip.text)] for vector, clip in zip(vectors, batch.clips, strict=True)]
+
+    def candidates(self, batch: Batch) -> list[Tensor]:
+        _fine, coarse = _common_spaces(self.model, embed_clips(self.model, batch))
+        return list(unit(coarse))
+
+    def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
+        return (torch.cat(queries) * candidate).sum(1)
+
+    def search(self, query: Tensor, batch: Batch) -> Tensor:
+        return (torch.stack(self.candidates(batch)) * query).sum(1)
+
+
+def _common_spaces(model: Vatt, states: Tensor) -> tuple[Tensor, Tensor]:
+    with torch.autocast(states.device.type, enabled=False):
+        fine = model.video_to_fine(states.float())
+        return fine, model.fine_to_coarse(fine)
+
+
+def build(model: Vatt, settings: VattSettings, _clips: ClipSettings) -> Task:
+    ranker = TextRanker(model)
+    return Task(model, [VattContrast(model, settings)], RecallEvaluator(ranker), Needs(text_columns=("text",)), ranker)
+
+
+SPEC = TaskSpec(build, VattSettings, ("vatt",))

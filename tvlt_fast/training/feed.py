@@ -61,7 +61,7 @@ class Feed:
             held = list(batches)
             return self._task.count_terms(held), iter(held)
         if self._headers is None:
-            return torch.full([len(self._task.weights)], sum(map(len, spans)), dtype=torch.float64), batches
+            return torch.full([len(self._task.loss_weights)], sum(map(len, spans)), dtype=torch.float64), batches
         headers = itertools.islice(self._headers, len(self._spans(0, self._headers_a_job)))
         return self._task.count_terms(headers), batches
 

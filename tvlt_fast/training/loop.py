@@ -158,7 +158,7 @@ class Loop:
     def _log(self, counts: Tensor) -> Row:
         bad_steps, streak = map(int, self.stepper.bad_steps.tolist())
         row = {"step": self.step} | self.task.means_of(self.stepper.sums, counts) | self.meter.read()
-        idle = [term for term, weight in self.task.weights.items() if weight and term not in row]
+        idle = [term for term, weight in self.task.loss_weights.items() if weight and term not in row]
         if self.step == 1 and idle:
             logger.warning("No clip of the first step counts towards %s; see docs/training.md", " or ".join(idle))
         reasons = self.unreadable.take_new(self.ranks)

@@ -20,7 +20,6 @@ from ..tasks import Task
 class Stepper:
     def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
         self.task, self.settings, self.ranks = task, settings, ranks
-        task.ranks = ranks
         if ranks.device.type == "cuda":
             # The host only plans, on small tensors. Waking a pool of threads for each can outlast the GPU's whole step.
             torch.set_num_threads(1)
@@ -33,8 +32,8 @@ class Stepper:
         # DistributedDataParallel would not do, as a micro-batch has several backwards, each for some parameters.
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         sizes = [-(-each.numel() // 64) * 64 for each in self.parameters.values()]  # aligned for vector loads
-        self._buffer = torch.zeros(sum(sizes) + len(task.weights), device=ranks.device)
-        *gradients, self.sums = self._buffer.split([*sizes, len(task.weights)])
+        self._buffer = torch.zeros(sum(sizes) + len(task.loss_weights), device=ranks.device)
+        *gradients, self.sums = self._buffer.split([*sizes, len(task.loss_weights)])
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
             parameter.grad = gradient[: parameter.numel()].view_as(parameter)
 
@@ -71,12 +70,12 @@ class Stepper:
                 self._forward_backward(batch, counts)
 
     def _forward_backward(self, batch: Batch, counts: Tensor) -> None:
-        places = {term: place for place, term in enumerate(self.task.weights)}
+        places = {term: place for place, term in enumerate(self.task.loss_weights)}
         # A term that the step was not expected to have gets no gradient.
-        terms = zip(self.task.weights.items(), counts.tolist(), strict=True)
+        terms = zip(self.task.loss_weights.items(), counts.tolist(), strict=True)
         scales = {term: weight / count if count else 0.0 for (term, weight), count in terms if weight}
         try:
-            for forward in self.task.passes(batch.to(self.ranks.device)):
+            for forward in self.task.passes(batch.to(self.ranks.device), self.ranks):
                 with autocast(self.settings.precision, self.ranks.device):
                     sums = forward()
                 torch.stack([total * scales[term] for term, total in sums.items() if term in scales]).sum().backward()
