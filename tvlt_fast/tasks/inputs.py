@@ -15,3 +15,7 @@ def needs_of(model: Any) -> Needs:
 def embed_clips(model: Any, batch: Batch) -> Tensor:
     """[clips, width], which is what the model's classifier reads."""
     return model.embed_clips(batch)
+
+
+def classifier_logits(model: Any, batch: Batch) -> Tensor:
+    return model.classifier(embed_clips(model, batch)).float()

@@ -17,7 +17,7 @@ from ..errors import WeightsError
 from ..models.base import Model
 from ..ranks import Ranks
 from ..settings import Settings, setting
-from .inputs import embed_clips, needs_of
+from .inputs import classifier_logits, needs_of
 from .task import Answer, Evaluation, Evaluator, Objective, Rows, Task, gather_means
 
 Logits = Callable[[Batch], Tensor]  # float32 [clips, outputs]
@@ -117,10 +117,6 @@ def supervised_task(model: Model, scheme: LabelScheme, needs: Needs | None = Non
     logits = functools.partial(classifier_logits, model)
     evaluator = LabelEvaluator(logits, scheme)
     return Task(model, [LabelLoss(logits, scheme)], evaluator, needs or needs_of(model), idle_parts=("matching_head.",))
-
-
-def classifier_logits(model: Any, batch: Batch) -> Tensor:
-    return model.classifier(embed_clips(model, batch)).float()
 
 
 def checked_labels(model: Model, task_name: str, fixed: Sequence[str] = ()) -> list[str]:
