@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .data.dataset import ClipDataset, collate
     from .dropin.accelerate import accelerate, accelerated_modules, acceleration_report, restore
     from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Clip",
+    "ClipDataset",
     "MediaError",
     "Predictor",
     "Tvlt",
@@ -25,6 +27,7 @@ __all__ = [
     "accelerate",
     "accelerated_modules",
     "acceleration_report",
+    "collate",
     "embed",
     "evaluate",
     "export",
@@ -39,6 +42,7 @@ __all__ = [
 
 # Imported on first use: the model then needs no media library, and reading a clip no model.
 _MODULES = {
+    "data.dataset": ("ClipDataset", "collate"),
     "dropin.accelerate": ("accelerate", "accelerated_modules", "acceleration_report", "restore"),
     "dropin.features": ("hugging_face_audio_features",),
     "errors": ("MediaError", "TvltError", "WeightsError"),

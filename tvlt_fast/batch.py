@@ -33,12 +33,13 @@ class ClipSettings(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Needs:
-    """What a task reads beside the frames. A row that lacks something required counts as unreadable."""
+    """What a task reads. A row that lacks something required counts as unreadable."""
 
     sound: bool = True
     text_columns: tuple[str, ...] = ()  # the first that is filled gives a clip's text, and failing that its captions
     sound_required: bool = False
     text_required: bool = False
+    frames: bool = True
 
 
 SOUND = Needs()
@@ -56,6 +57,7 @@ class ClipInfo:
     captions: tuple[str, ...] = ()  # the few nearest to the window, nearest first
     cells: Cells = dataclasses.field(default_factory=dict)  # the row's labels and other columns
     origin: tuple[str, float] = dataclasses.field(default=("", 0.0), compare=False)  # its frames' file and time
+    partner_seed: int = 0  # so that a borrowed partner's frames are augmented as in its own batch
 
     def random(self, purpose: str) -> np.random.Generator:
         """A generator for each purpose, so that switching one choice off leaves the others as they were."""

@@ -32,11 +32,15 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def reporting(path: Path) -> Iterator[None]:
+def reporting(
+    path: Path, advice: str = "", kind: type[TvltError] = TvltError, causes: tuple[type[Exception], ...] = (OSError,)
+) -> Iterator[None]:
+    """A failure to write becomes an error of this `kind`, which names the path and the cause."""
     try:
         yield
-    except OSError as error:
-        raise TvltError(f"cannot write {path}: {error.strerror or error}") from error
+    except causes as error:
+        message = f"cannot write to {path}: {getattr(error, 'strerror', None) or error}"
+        raise kind(f"{message}. {advice}" if advice else message) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ TIMEOUT = datetime.timedelta(minutes=20)  # the longest wait for a rank that han
 LEAVING_SECONDS = 3
 
 Result = TypeVar("Result")
+_jobs = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     world_size: int = 1
+    group: dist.ProcessGroup | None = None  # None is the default one
 
     @property
     def is_main(self) -> bool:
@@ -35,12 +38,19 @@ class Ranks:
         """In place. Host tensors travel by gloo, so summing them does not wait for the GPU."""
         if self.world_size > 1:
             with _reporting_lost_ranks():
-                work = dist.all_reduce(tensor, async_op=True)
+                work = dist.all_reduce(tensor, group=self.group, async_op=True)
                 began = time.perf_counter()
                 while tensor.is_cpu and not work.is_completed():  # unlike `wait`, this lets a signal's handler run
                     time.sleep(min((time.perf_counter() - began) / 20, 0.05))
                 work.wait()
         return tensor
+
+    def broadcast_(self, tensors: Iterable[Tensor]) -> None:
+        """Every rank's become the main rank's."""
+        if self.world_size > 1:
+            with _reporting_lost_ranks():
+                for tensor in tensors:
+                    dist.broadcast(tensor.detach(), 0, self.group)
 
     def barrier(self) -> None:
         """Of the hosts only."""
@@ -50,38 +60,43 @@ class Ranks:
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             with _reporting_lost_ranks():
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, self.group)
         return values
 
     def all_gather(self, rows: Tensor) -> tuple[Tensor, int]:
         """All ranks' rows in order, with gradients flowing back to their owners, and where this rank's start."""
         if self.world_size == 1:
             return rows, 0
-        counts = self.sum_(
-            torch.zeros(self.world_size, dtype=torch.int64).index_fill(0, torch.tensor(self.rank), len(rows))
-        )
-        first, total = int(counts[: self.rank].sum()), int(counts.sum())
-        placed = torch.cat(
-            [rows.new_zeros(first, *rows.shape[1:]), rows, rows.new_zeros(total - first - len(rows), *rows.shape[1:])]
-        )
-        # Every rank must take part in the backward, even one with no rows of its own.
-        return _Sum.apply(placed.requires_grad_() if torch.is_grad_enabled() else placed), first
+        counts = torch.zeros(self.world_size, dtype=torch.int64)
+        counts[self.rank] = len(rows)
+        self.sum_(counts)
+        before = int(counts[: self.rank].sum())
+        after = int(counts[self.rank + 1 :].sum())
+        placed = torch.cat([rows.new_zeros(before, *rows.shape[1:]), rows, rows.new_zeros(after, *rows.shape[1:])])
+        if torch.is_grad_enabled():  # every rank must take part in the backward, even one with no rows of its own
+            placed.requires_grad_()
+        return _AllReduce.apply(placed, self.group), before
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        """Only the leader does `work`; every rank gets its result, or its error."""
+        """Only the main rank does `work`; every rank gets its result, or its error."""
         outcome: Any = None
         try:
             outcome = work() if self.is_main else None
         except TvltError as error:
             outcome = error
-        if isinstance(outcome := self.gather(outcome)[0], TvltError):
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, TvltError):
             raise outcome
         return outcome
 
     def loader_workers(self, asked: int) -> int:
         """By default this rank's share of the cores, less one for itself."""
-        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return asked if asked >= 0 else min(max(cores - 1, 1), 32 if self.device.type == "cuda" else 4)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 @contextlib.contextmanager
@@ -93,40 +108,67 @@ def _reporting_lost_ranks() -> Iterator[None]:
         raise RunError(f"another rank has stopped or cannot be reached; its own messages say why ({cause})") from error
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(_ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        ctx.group = group
         total = tensor.clone(memory_format=torch.contiguous_format)
         with _reporting_lost_ranks():
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=group)
         return total
 
-    backward = forward  # type: ignore[assignment]
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.forward(ctx, grad, ctx.group), None
+
+
+def find_device(kind: str = "auto") -> torch.device:
+    """The GPU that torchrun gave this rank, else the current one."""
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        index = int(os.environ["LOCAL_RANK"])
+    else:
+        index = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    if index >= torch.cuda.device_count():
+        raise RunError(f"this process needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
 
 
 def pick_device(kind: str = "auto") -> torch.device:
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        raise RunError(f"this process needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    """`find_device`, made the current one for good: for programs, not for functions that others call."""
+    device = find_device(kind)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 @contextlib.contextmanager
 def init_distributed(device_kind: str) -> Iterator[Ranks]:
-    device = pick_device(device_kind)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Ranks(device)
-        return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
-    try:
-        yield Ranks(device, dist.get_rank(), dist.get_world_size())
-    except BaseException:
-        # This could wait for the other ranks for ever. Without it, gloo's threads can abort the process as it exits.
-        closer = threading.Thread(target=dist.destroy_process_group, daemon=True)
-        closer.start()
-        closer.join(LEAVING_SECONDS)
-        raise
-    dist.destroy_process_group()
+    """Every rank enters this. A process group that the caller has made is left as it is."""
+    device = find_device(device_kind)
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        if world_size == 1:
+            yield Ranks(device)
+            return
+        group = _new_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        try:
+            yield Ranks(device, dist.get_rank(), world_size, group)
+        except BaseException:
+            # This could wait for the other ranks for ever. Without it, gloo's threads can abort the process on exit.
+            closer = threading.Thread(target=dist.destroy_process_group, args=[group], daemon=True)
+            closer.start()
+            closer.join(LEAVING_SECONDS)
+            raise
+        dist.destroy_process_group(group)
+
+
+def _new_group(backend: str) -> dist.ProcessGroup | None:
+    if dist.is_initialized():  # the caller's group may lack gloo, and must outlive ours
+        return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=TIMEOUT))
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    # torchrun's store outlives a group, so a second call would otherwise read the first one's addresses.
+    store = dist.PrefixStore(f"tvlt_fast/{next(_jobs)}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=TIMEOUT)
+    return None

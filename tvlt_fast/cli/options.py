@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..data.workers import usable_cores
+from ..ranks import usable_cores
 from ..recipes.recipe import fields_of
 from ..tasks import TASKS
 

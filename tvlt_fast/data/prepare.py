@@ -25,6 +25,7 @@ from .manifest import CUES, STORED_COLUMNS, Manifest
 from .shard_folder import ShardFolder, refuse_foreign
 from .splits import name_below
 from .tables import ROW
+from .text import own_text
 from .workers import Workers, still_alive
 
 SHARD_BYTES = 2**28
@@ -72,14 +73,9 @@ def prepare(
             return _Writer(manifest, folder, layout, frames, pool, shard_bytes, speaker, transcriber).run(report)
 
 
-@contextlib.contextmanager
-def _writing_to(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, av.FFmpegError) as error:  # what goes wrong with a source is a MediaError
-        raise DataError(
-            f"cannot write to {out}: {error.strerror or error}. Once that is mended, the same command carries on"
-        ) from error
+def _writing_to(out: Path) -> contextlib.AbstractContextManager[None]:
+    causes = OSError, av.FFmpegError  # what goes wrong with a source is a MediaError
+    return files.reporting(out, "Once that is mended, the same command carries on", DataError, causes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,8 +161,8 @@ class _Writer:
     def _speech(self, row: int) -> np.ndarray | None:
         if self.speaker is None:
             return None
-        text = next(filter(None, (self.manifest.cell(row, name) for name in TEXT_COLUMNS)), "")
-        if not len(speech := self.speaker.speak(str(text[0] if isinstance(text, list) else text))):
+        speech = self.speaker.speak(own_text(self.manifest.cells(row), TEXT_COLUMNS) or "")
+        if not len(speech):
             raise MediaError(self.manifest.segment(row).video, "its row has no text to speak")
         return speech
 

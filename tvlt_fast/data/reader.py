@@ -41,7 +41,7 @@ class Read:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Decoded:
+class Decoded:
     info: ClipInfo
     frames: np.ndarray | dali.Packed
     waveform: np.ndarray | None
@@ -69,16 +69,18 @@ class Reader:
         decoded = {
             position: clip
             for position, row in job.rows.items()
-            if (clip := self._fill(position, row, packing, skipped if position in job.positions else []))
+            if (clip := self.read_clip(position, row, packing, skipped if position in job.positions else []))
         }
         packed = {at: clip.frames for at, clip in enumerate(decoded.values()) if isinstance(clip.frames, dali.Packed)}
         unfit = {clip.unfit for clip in decoded.values() if clip.unfit}
         return Read(job, self._collate(job, decoded, skipped), packed, unfit)
 
-    def _fill(
+    def read_clip(
         self, position: int, row: int, packing: Packing | None, skipped: list[tuple[str, str]]
-    ) -> _Decoded | None:
-        random, count = position_random(self.seed, position), len(self.manifest)
+    ) -> Decoded | None:
+        """Adds each file that it fails on to `skipped`."""
+        random = position_random(self.seed, position)
+        count = len(self.manifest)
         rows = [row]
         for attempt, row in enumerate(rows):
             try:
@@ -94,7 +96,7 @@ class Reader:
             f"{self.manifest.name}: all {len(rows)} rows tried are unreadable, such as {': '.join(skipped[-1])}"
         )
 
-    def _decode(self, row: int, random: np.random.Generator, packing: Packing | None) -> _Decoded:
+    def _decode(self, row: int, random: np.random.Generator, packing: Packing | None) -> Decoded:
         # Drawn first, so that a row which fails uses as much of the generator as one which is banned.
         place, speech_draw, seed = random.random(), random.random(), int(random.integers(2**63))
         settings = self.settings
@@ -108,20 +110,22 @@ class Reader:
             samples = max(round((end - start) * settings.sample_rate), 1) if has_sound else 0
             info = self._describe(ClipInfo(row, seed, samples), segment, start, end)
             late = settings.middle_frames * (end - start) / settings.num_frames / 2
-            times = segment.frame_times(start + late, end + late, settings.num_frames)
+            times = segment.frame_times(start + late, end + late, settings.num_frames) if self.needs.frames else []
             if self.headers_only:
-                return _Decoded(info, np.empty((len(times), 3, 0, 0), np.uint8), None, None)
+                return Decoded(info, np.empty((len(times), 3, 0, 0), np.uint8), None, None)
             packed = unfit = None
             try:
-                packed = packing.pack(segment, times, canvas_of(settings)) if packing else None
+                packed = packing.pack(segment, times, canvas_of(settings)) if packing and times else None
             except dali.Unfit as error:
                 unfit = str(error)
-            frames = packed or segment.frames(times, canvas_of(settings))
+            frames: np.ndarray | dali.Packed = np.empty((0, 3, settings.frame_height, settings.frame_width), np.uint8)
+            if times:
+                frames = packed or segment.frames(times, canvas_of(settings))
             waveform = segment.waveform(start, end, settings.sample_rate) if has_sound else None
         if waveform is not None:
             speech = speech_spans(waveform, settings.sample_rate) if speech_draw < settings.speech_probability else []
             info = dataclasses.replace(info, samples=len(waveform), speech=tuple(speech))
-        return _Decoded(info, frames, waveform, unfit)
+        return Decoded(info, frames, waveform, unfit)
 
     def _open(self, row: int, from_index: bool) -> OpenSegment:
         return IndexedSegment(self.manifest.segment(row)) if from_index else open_row(self.manifest, row)
@@ -135,35 +139,48 @@ class Reader:
         if not columns:
             return info
         cues = self.manifest.cues(row)
-        text = own_text(info, columns, self.training)
+        text = own_text(info.cells, columns, info.random("text") if self.training else None)
         if text is None and cues is None and self.needs.text_required:
             reason = f"it has no captions, and its row no {' or '.join(columns)}"
             raise MediaError(self.manifest.segment(row).video, reason)
         return with_text(info, text, cues, (segment.start, segment.end), (start, end))
 
-    def _collate(self, job: Job, decoded: dict[int, _Decoded], skipped: list[tuple[str, str]]) -> Batch:
+    def _collate(self, job: Job, decoded: dict[int, Decoded], skipped: list[tuple[str, str]]) -> Batch:
         places = {position: place for place, position in enumerate(decoded)}  # the job's own clips come first
-        sources = {position: clip.info.origin[0] for position, clip in decoded.items()}
-        own = {position: clip for position, clip in decoded.items() if position in job.positions}
-        infos = []
-        for position, clip in own.items():
-            partner = partner_position(position, None if self.training else len(self.manifest))
-            is_other_video = sources.get(partner, sources[position]) != sources[position]
-            infos.append(dataclasses.replace(clip.info, partner=places[partner] if is_other_video else None))
+        total = None if self.training else len(self.manifest)
+        partners = [places.get(partner_position(position, total)) for position in decoded if position in job.positions]
+        return stack_clips(list(decoded.values()), partners, self.settings, skipped, self.headers_only)
 
-        frame_counts = [len(clip.frames) for clip in decoded.values()]
-        if self.headers_only:
-            return Batch(infos, torch.empty(0), frame_counts, torch.empty(0), skipped, self.settings.num_frames)
-        size = self.settings.frame_height, self.settings.frame_width
-        pictures = [clip.frames for clip in decoded.values() if isinstance(clip.frames, np.ndarray)]
-        video = _zeros((len(pictures), max(frame_counts, default=1), 3, *size), torch.uint8)
-        for place, frames in enumerate(pictures):
-            video.numpy()[place, : len(frames)] = frames
-        waveforms = _zeros((len(own), max((info.samples for info in infos), default=0)), torch.float32)
-        for place, clip in enumerate(own.values()):
-            if clip.waveform is not None:
-                waveforms.numpy()[place, : len(clip.waveform)] = clip.waveform
-        return Batch(infos, video, frame_counts, waveforms, skipped, self.settings.num_frames)
+
+def stack_clips(
+    clips: list[Decoded],
+    partners: list[int | None],
+    settings: ClipSettings,
+    skipped: list[tuple[str, str]],
+    headers_only: bool = False,
+) -> Batch:
+    """`partners` has the place of each clip's partner. Any further `clips` only lend their frames."""
+    own = clips[: len(partners)]
+    infos = []
+    for clip, place in zip(own, partners, strict=True):
+        if place is None or clips[place].info.origin[0] == clip.info.origin[0]:
+            infos.append(clip.info)
+        else:
+            infos.append(dataclasses.replace(clip.info, partner=place, partner_seed=clips[place].info.seed))
+
+    frame_counts = [len(clip.frames) for clip in clips]
+    if headers_only:
+        return Batch(infos, torch.empty(0), frame_counts, torch.empty(0), skipped, settings.num_frames)
+    pictures = [clip.frames for clip in clips if isinstance(clip.frames, np.ndarray)]
+    shape = len(pictures), max(frame_counts, default=1), 3, settings.frame_height, settings.frame_width
+    video = _zeros(shape, torch.uint8)
+    for place, frames in enumerate(pictures):
+        video.numpy()[place, : len(frames)] = frames
+    waveforms = _zeros((len(own), max((info.samples for info in infos), default=0)), torch.float32)
+    for place, clip in enumerate(own):
+        if clip.waveform is not None:
+            waveforms.numpy()[place, : len(clip.waveform)] = clip.waveform
+    return Batch(infos, video, frame_counts, waveforms, skipped, settings.num_frames)
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

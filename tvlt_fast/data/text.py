@@ -3,18 +3,20 @@
 import dataclasses
 import heapq
 
-from ..batch import ClipInfo
+import numpy as np
+
+from ..batch import Cells, ClipInfo
 from ..media.captions import Cue, words_within
 
 NEARBY_CAPTIONS = 8
 Span = tuple[float, float]
 
 
-def own_text(clip: ClipInfo, columns: tuple[str, ...], training: bool) -> str | None:
-    """From the first of these columns that is filled. Of several descriptions, training draws one."""
-    text = next((clip.cells[name] for name in columns if clip.cells.get(name) not in (None, [])), None)
+def own_text(cells: Cells, columns: tuple[str, ...], random: np.random.Generator | None = None) -> str | None:
+    """From the first of these columns that is filled. Of several descriptions, a `random` one, or else the first."""
+    text = next((cells[name] for name in columns if cells.get(name) not in (None, [])), None)
     if isinstance(text, list):
-        text = text[clip.random("text").integers(len(text)) if training else 0]
+        text = text[random.integers(len(text)) if random else 0]
     return None if text is None else str(text).strip()
 
 

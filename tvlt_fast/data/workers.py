@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data._utils import signal_handling
 
 from ..errors import DataError, MediaError, TvltError
 
@@ -22,12 +23,9 @@ EXIT_SECONDS = 1  # that workers get to end by themselves
 SMALL_SHM = "/dev/shm is too small (in Docker, pass --shm-size); or lower --workers or --micro-batch"
 
 logger = logging.getLogger("tvlt_fast")
+_starting = threading.Lock()
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def still_alive() -> None:
@@ -120,11 +118,7 @@ class Workers:
             in_order=in_order,
         )
         with _sparing_garbage():
-            answers = iter(loader)
-        if self.count and threading.current_thread() is threading.main_thread():
-            # torch's handler would raise a worker's death wherever the trainer happens to be, even mid-save.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        return answers
+            return _unwatched(loader) if self.count else iter(loader)
 
     def _blame(self) -> None:
         """A row is banned the second time that a worker dies on it; the first may have been a kill from outside."""
@@ -150,6 +144,22 @@ class _Work(torch.utils.data.Dataset):
             failure = DataError(f"loading the data failed with {_describe(error)}")
             failure.add_note(traceback.format_exc())  # which Python shows, and the command line does not
             return number, failure
+
+
+def _unwatched(loader: torch.utils.data.DataLoader) -> Any:
+    """Its iterator, unknown to torch's SIGCHLD handler, which would raise a worker's death wherever the trainer
+    happens to be, even mid-save. The process's own handler and its other loaders stay as they are.
+    """
+    with _starting:
+        was_set = signal_handling._SIGCHLD_handler_set
+        signal_handling._SIGCHLD_handler_set = True
+        try:
+            answers: Any = iter(loader)
+        finally:
+            signal_handling._SIGCHLD_handler_set = was_set
+    signal_handling._remove_worker_pids(id(answers))
+    answers._worker_pids_set = False
+    return answers
 
 
 def _describe(error: Exception) -> str:

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -217,12 +216,6 @@ def _steps_in_force(run: Path, record: dict[str, Any]) -> int:
     return max(map(_recipe_steps, folders)) or record["recipe"]["steps"]
 
 
-@contextlib.contextmanager
-def writing_to(run: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"cannot write to {run}: {error.strerror or error}. Earlier checkpoints are intact; "
-            "once that is mended, the same command carries on from the last one"
-        ) from error
+def writing_to(run: Path) -> contextlib.AbstractContextManager[None]:
+    advice = "Earlier checkpoints are intact; once that is mended, the same command carries on from the last one"
+    return files.reporting(run, advice, RunError)
