@@ -1,8 +1,10 @@
 """`pytest bench/`: each op and each whole step beside its peers. Large shapes need a GPU."""
 
+import collections
 import functools
 import re
 import shlex
+import statistics
 
 import pytest
 import torch
@@ -67,16 +69,31 @@ def ceilings():
 
 @pytest.fixture
 def timed(benchmark):
-    """Time `work` as `contender` in `group`. Give its `flops` or `traffic` in bytes to get a rate."""
+    """Time `work` as `contender` in `group`. Give its `flops` or `traffic` in bytes to get a rate.
 
-    def time(work, group, contender, *, flops=None, traffic=None, items=None, rounds=None, warm_up=2):
-        benchmark.group, benchmark.extra_info["contender"] = group, contender
+    The contenders `beside` it each run once before each of its rounds, so a machine whose speed drifts favours none.
+    """
+
+    def time(work, group, contender, *, flops=None, traffic=None, items=None, rounds=None, warm_up=2, beside=None):
+        benchmark.group = group
+        benchmark.extra_info["contender"] = contender
+        times_beside = collections.defaultdict(list)
+
+        def run_the_others():
+            for name, other in (beside or {}).items():
+                began = synchronised_clock()
+                other()
+                times_beside[name].append(synchronised_clock() - began)
+
+        run_the_others()
         with recorded_choices() as choices:
             for _ in range(warm_up):  # compilation and the trial are not timed
                 work()
         if choices and contender.startswith("tvlt-fast"):
             benchmark.extra_info["backends"] = {op: choice.backend for op, choice in choices.items()}
-        result = benchmark.pedantic(work, rounds=rounds) if rounds else benchmark(work)
+        result = benchmark.pedantic(work, setup=run_the_others, rounds=rounds) if rounds else benchmark(work)
+        if beside:
+            benchmark.extra_info["beside"] = {name: statistics.median(own[1:]) for name, own in times_beside.items()}
         if benchmark.stats:
             seconds = benchmark.stats.stats.median
             if items:

@@ -6,19 +6,37 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from .card import summary
+from .card.record import results_of
+from .card.targets import benchmark_rows
+
 ROOT = Path(__file__).parents[1]
 OURS = "tvlt-fast"
 INTRODUCTION = """# Results
 
 `python -m bench.report` writes this page from `bench/results/`. [Speed](speed.md) explains each benchmark.
-Times are medians. The last column compares a row of ours with the fastest peer of its group in the same run.
+Times are medians. A speed-up compares a row of ours with the fastest peer of its group in the same run.
 """
+
+
+def rows_of(result: dict) -> list[dict]:
+    """From a card's file or from pytest-benchmark's."""
+    if "jobs" in result:
+        return benchmark_rows(result)
+    rows = []
+    for entry in result["benchmarks"]:
+        row = entry["extra_info"] | {"group": entry["group"], "seconds": entry["stats"]["median"]}
+        rows.append(row)
+        for contender, seconds in row.get("beside", {}).items():
+            rate = {"rate": row["rate"] * row["seconds"] / seconds, "unit": row["unit"]}
+            rows.append({"group": row["group"], "contender": contender, "seconds": seconds} | rate)
+    return [row for row in rows if not row.get("failed")]
 
 
 def groups_of(result: dict) -> dict[str, list[dict]]:
     groups = collections.defaultdict(list)
-    for each in result["benchmarks"]:
-        groups[each["group"]].append(each["extra_info"] | {"seconds": each["stats"]["median"]})
+    for row in rows_of(result):
+        groups[row["group"]].append(row)
     return groups
 
 
@@ -40,25 +58,58 @@ def describe(row: dict) -> str:
     )
     parts += [f"{row['share_of_ceiling']:.0%} of the ceiling"] if "share_of_ceiling" in row else []
     parts += [f"{row['peak_gib']:.1f} GiB"] if "peak_gib" in row else []
+    parts += [f"{op} on {backend}" for op, backend in row.get("backends", {}).items()]
     return ", ".join([*parts, *row.get("notes", [])])
 
 
-def section(name: str, result: dict) -> list[str]:
-    machine, versions = result["machine_info"], dict(result["machine_info"]["versions"])
-    lines = [f"\n## {name}\n", f"Device: {versions.pop('device')}. Host: {machine['cpu']}."]
-    lines.append(", ".join(f"{package} {version}" for package, version in versions.items()) + ".\n")
-    lines += [
-        f"Command: `{machine['command']}`\n",
-        "| Benchmark | Contender | Time | Rate | Speed-up |",
-        "|---|---|--:|---|--:|",
-    ]
+def benchmark_table(result: dict) -> list[str]:
+    cells = []
     for group, rows in groups_of(result).items():
         ratios = speedups(rows)
         for place, row in enumerate(rows):
             ratio = f"{ratios[row['contender']]:.2f}x" if row["contender"] in ratios else ""
-            cells = "" if place else group, row["contender"], duration(row["seconds"]), describe(row), ratio
-            lines.append(f"| {' | '.join(cells)} |")
-    return lines
+            cells.append(("" if place else group, row["contender"], duration(row["seconds"]), describe(row), ratio))
+    return summary.table(["Benchmark", "Contender", "Time", "Details", "Speed-up"], cells)
+
+
+def heading(name: str, versions: dict[str, str], command: str, host: str = "") -> list[str]:
+    packages = ", ".join(f"{package} {version}" for package, version in versions.items() if package != "device")
+    machine = f"Device: {versions['device']}." + (f" Host: {host}." if host else "")
+    return [f"\n## {name}\n", machine, f"{packages}.\n", f"Command: `{command}`"]
+
+
+def card_section(name: str, content: dict) -> list[str]:
+    steps = []
+    for job, ours in results_of(content, "step ").items():
+        contenders = {OURS: ours, f"{OURS}, pretrain-fast": ours.get("fast")} | ours["peers"]
+        for contender, figures in contenders.items():
+            if figures:
+                peak = f"{figures['peak_gib']:.1f}" if figures["peak_gib"] else ""
+                steps.append((job, contender, f"{figures['samples_per_s']:.1f}", peak))
+    backends = {
+        label: backend for ours in results_of(content, "step ").values() for label, backend in ours["backends"].items()
+    }
+    return [
+        *heading(name, content["versions"], "python -m bench.card"),
+        *summary.targets(content),
+        *summary.table(["Step", "Contender", "Clips/s", "Peak GiB"], steps),
+        *summary.table(["Op in those steps", "Back end"], backends.items()),
+        *summary.races(content),
+        *summary.profile(content),
+        *benchmark_table(content),
+        *summary.faults(content),
+    ]
+
+
+def section(name: str, result: dict) -> list[str]:
+    if "jobs" in result:
+        return card_section(name, result)
+    machine = result["machine_info"]
+    lines = heading(name, machine["versions"], machine["command"], machine["cpu"])
+    if "note" in result:
+        lines.append(f"\n{result['note']}")
+    lines += benchmark_table(result)
+    return lines + summary.table(["Op", "Route"], machine.get("default_routes", {}).items())
 
 
 def draw(results: dict[str, dict], path: Path) -> bool:
@@ -81,10 +132,8 @@ def draw(results: dict[str, dict], path: Path) -> bool:
 
 
 def main(results_folder: Path = ROOT / "bench/results", docs: Path = ROOT / "docs") -> None:
-    results = {path.stem: json.loads(path.read_bytes()) for path in sorted(results_folder.glob("*.json"))}
+    results = {path.stem: json.loads(path.read_bytes()) for path in sorted(results_folder.rglob("*.json"))}
     lines = [INTRODUCTION.rstrip()]
-    if not any("ceilings" in result["machine_info"] for result in results.values()):
-        lines.append("\n**No GPU has been measured.**")
     if draw(results, docs / "results.png"):
         lines.append("\n![Speed relative to the fastest peer](results.png)")
     lines += [line for name, result in results.items() for line in section(name, result)]

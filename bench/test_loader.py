@@ -23,7 +23,6 @@ from tvlt_fast.data.workers import Workers
 
 from . import media
 from .support import DEVICE, by_librosa, needs_gpu
-from .workload import Workload
 
 SETTINGS = ClipSettings()
 CLIPS = 4  # in each timed round
@@ -87,24 +86,21 @@ def authors_batches(path, seconds):
     return (torch.utils.data.default_collate([sample() for _ in range(CLIPS)]) for _ in itertools.count())
 
 
-@pytest.mark.parametrize("contender", ["tvlt-fast files", "tvlt-fast shards", "decord + librosa"])
 @pytest.mark.parametrize(("height", "seconds"), [(360, 15), (360, 3600), (1080, 15), (1080, 3600)])
-def test_clips_a_core(timed, video, shards, height, seconds, contender):
-    if contender.endswith("shards") and (height, seconds) == (1080, 3600):
-        pytest.skip("a shard does not depend on its source's size, and this one would take many minutes to prepare")
-    if contender.startswith("tvlt-fast"):
-        batches = our_batches((shards if contender.endswith("shards") else video)(height, seconds))
-    else:
-        batches = authors_batches(video(height, seconds), seconds)
+def test_clips_a_core(timed, video, shards, height, seconds):
+    others = {"decord + librosa, with log-Mel": authors_batches(video(height, seconds), seconds)}
+    if seconds == 15:  # a clip's cost in a shard does not depend on its source's length
+        others["tvlt-fast shards"] = our_batches(shards(height, seconds))
+    batches = our_batches(video(height, seconds))
     use_cores(1)
-    group = f"loader, one core: {height}p, {seconds} s long"
     timed(
         lambda: next(batches),
-        group,
-        contender,
+        f"loader, one core: {height}p, {seconds} s long",
+        "tvlt-fast files",
         items=(CLIPS, "clips"),
-        rounds=3 if height == 1080 else 30 if seconds == 15 else 6,
+        rounds=3 if height == 1080 else 15 if seconds == 15 else 6,
         warm_up=1,
+        beside={name: functools.partial(next, other) for name, other in others.items()},
     )
 
 
@@ -128,28 +124,6 @@ def test_nvdec_beside_four_cores(timed, video, height, decoder):
     contender = "tvlt-fast DALI" if decoder == "dali" else "PyAV"
     work = lambda: list(itertools.islice(batches, 12))  # noqa: E731 (twice what the workers hold ready)
     timed(work, f"loader, four cores: {height}p", contender, items=(12 * CLIPS, "clips"), rounds=3)
-
-
-@needs_gpu
-@pytest.mark.parametrize("contender", ["tvlt-fast from shards", "resident tensors"])
-def test_training_from_shards_on_four_cores(timed, shards, tmp_path, contender):
-    index = open_source(shards(360, 3600))
-    for path in index.root.glob("shard*"):
-        (tmp_path / path.name).symlink_to(path)
-    # As rows of many videos, so that clips get negatives and the matching pass runs.
-    table = index.table.take([0] * 4096).drop_columns(["source_video", "#row"])
-    names = pa.array(map(str, range(4096)))
-    pyarrow.parquet.write_table(table.append_column("source_video", names), tmp_path / "index.parquet")
-    use_cores(4)
-    stepper, batches = Workload().stepper(DEVICE), our_batches(tmp_path, 32, workers=3)
-    if contender == "resident tensors":
-        batches = itertools.repeat(next(batches).to(DEVICE))
-
-    def steps():
-        for number, batch in zip(range(20), batches, strict=False):
-            stepper.step(number, [batch])
-
-    timed(steps, "pretraining, four cores", contender, items=(20 * 32, "clips"), rounds=3)
 
 
 def memory_mib(field):

@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 
 from tvlt_fast.ranks import pick_device
-from tvlt_fast.training.logs import METRICS_FILE, read_rows
 from tvlt_kernels import HOP, SAMPLE_RATE
 
 from . import media
@@ -40,17 +39,23 @@ def write_shards(folder: Path, workload: Workload, flags: list[str]) -> Path:
     return folder / "shards"
 
 
+def logged_rows(run: Path) -> list[dict]:
+    """The whole lines so far; the run may be writing the last."""
+    path = run / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
 def train_with_a_stop(command: list, run: Path, steps: int) -> tuple[int, list[dict]]:
     """The step that the run was stopped at, and its metrics."""
     with subprocess.Popen(command) as first:
-        while first.poll() is None and not any(row["step"] >= steps // 2 for row in read_rows(run / METRICS_FILE)):
+        while first.poll() is None and not any(row["step"] >= steps // 2 for row in logged_rows(run)):
             time.sleep(0.05)
         first.terminate()
     stopped_at = max((int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*")), default=0)
     if not steps // 2 <= stopped_at < steps:
         raise RuntimeError(f"the run was to be stopped and saved half way, and ended with status {first.returncode}")
     subprocess.run(command, check=True)
-    return stopped_at, read_rows(run / METRICS_FILE)
+    return stopped_at, logged_rows(run)
 
 
 def main(arguments: list[str] | None = None) -> None:

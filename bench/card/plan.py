@@ -18,8 +18,8 @@ CHECKS_AT_ONCE = 6
 
 # For each benchmark file: the cases behind its targets, and the cases that a rehearsal runs.
 TARGET_CASES = {
-    "attention": (r"\[(32 |64 ).*backward\]", r"1 x 512.*(tvlt-fast|eager)-.*backward\]"),
-    "mlp": (r"\[665.*backward|backward.*665", r"backward.*520"),
+    "attention": (r"backward-(32|64) ", r"backward-1 x 512.*-(tvlt-fast|eager)\]"),
+    "mlp": (r"backward-665", r"backward.*520"),
     "log_mel": (r"\[(1|32)-524287", r"\[1-524287"),
     "patch_embedding": (r"backward.*32-8-49", r"backward.*1-8-49-(tvlt-fast|compiled embed)"),
     "add_layer_norm": (r"665.*tvlt-fast\]", r"520.*tvlt-fast\]"),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from .record import results_of
 
-OURS = r"tvlt-fast( bf16 eager| eager)?"  # whichever back end the trial chose, as users get it
+OURS = r"tvlt-fast(( bf16| fp32)? eager)?"  # whichever back end the trial chose, as users get it
 
 
 @dataclasses.dataclass(frozen=True)

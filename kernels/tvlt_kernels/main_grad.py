@@ -51,7 +51,7 @@ def bias_gradient(rows: Tensor, main_grad: Tensor | None) -> Tensor | None:
 
 @functools.cache
 def _ones(count: int, device: torch.device) -> Tensor:
-    return torch.ones(count, dtype=torch.float32).to(device)
+    return torch.ones(count, dtype=torch.float32, device=device)
 
 
 def reference(main_grad: Tensor, d_out: Tensor, x: Tensor) -> Tensor:

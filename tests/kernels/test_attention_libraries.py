@@ -11,6 +11,7 @@ from tvlt_kernels.backend.measure import Accuracy, draw_output_gradients, forwar
 from tvlt_kernels.backend.op import Draw, Problem
 from tvlt_kernels.ops import attention_libraries
 from tvlt_kernels.ops.attention import OP
+from tvlt_kernels.ops.attention_variants import variant_of
 
 
 def packed_attention(plans):
@@ -84,3 +85,25 @@ def test_each_library_is_right_on_ordinary_inputs(name, variant):
         pytest.skip(refusal)
     accuracy = Accuracy(OP, OP.example(Draw(DEVICE, torch.bfloat16), variant, 4000))
     assert accuracy.share_used(OP.backend(name).run) <= 1
+
+
+@pytest.mark.parametrize(
+    ("lengths", "max_queries", "expected"),
+    [
+        ([2081] * 3, None, ("long", "even")),
+        ([520, 519], None, ("medium", "ragged")),
+        ([197], None, ("short", "ragged")),
+        ([192, 192], None, ("short", "ragged")),
+        ([2081] * 3, 1, ("long", "cls")),
+        ([1568, 512], 1176, ("long", "subset")),
+    ],
+)
+def test_each_kind_of_call_has_a_trial_of_its_own(lengths, max_queries, expected):
+    assert variant_of(sum(lengths), 64, len(lengths), max(lengths), max_queries)[1:3] == expected
+
+
+@pytest.mark.parametrize("variant", OP.base_variants, ids=str)
+def test_a_trial_is_timed_on_the_kind_of_call_that_it_decides(variant):
+    packed, queries, cu_keys, _, max_keys, max_queries, _ = OP.example(Draw("cpu", torch.bfloat16), variant, 4500)
+    sizes = len(packed), packed.shape[3], len(cu_keys) - 1, max_keys, None if queries is None else max_queries
+    assert variant_of(*sizes) == variant

@@ -27,7 +27,7 @@ def source_digest(*folders: Path, suffixes: tuple[str, ...] = (".py", ".so")) ->
 
 def cache_folder(card: str) -> Path:
     """Beside torch's own downloads, so TORCH_HOME and XDG_CACHE_HOME move it."""
-    versions = f"torch{torch.__version__}-triton{triton.__version__}-cudnn{torch.backends.cudnn.version()}"
+    versions = f"torch{torch.__version__}-triton{triton.__version__}"
     name = f"{card}-{versions}-{source_digest(Path(__file__).parents[1])}"
     return Path(torch.hub.get_dir()).parent / "tvlt_kernels" / re.sub(r"[^\w.+-]", "_", name)
 

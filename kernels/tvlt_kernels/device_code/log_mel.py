@@ -26,12 +26,14 @@ def log_mel(waveforms: Tensor, lengths: Tensor, reflects: bool) -> Tensor:
     if not waveforms.is_cuda or lengths.device != waveforms.device:
         raise ValueError("log_mel: the CUDA kernel needs waveforms and lengths on one GPU")
     extension = importlib.import_module(EXTENSION)
-    waveforms, lengths = waveforms.float().contiguous(), lengths.int().contiguous()
+    waveforms = waveforms.float().contiguous()
+    lengths = lengths.int().contiguous()
     workspace = mel.new_empty((clips, extension.WORKSPACE_FLOATS_PER_CLIP))
     tables = [table.data_ptr() for table in kernel_tables(waveforms.device)]
+    stream = torch._C._cuda_getCurrentRawStream(waveforms.device.index)  # without building a Stream object
     with torch.cuda.device_of(waveforms):
         extension.log_mel(
             waveforms.data_ptr(), lengths.data_ptr(), clips, samples, reflects, workspace.data_ptr(), mel.data_ptr(),
-            tables, waveforms.device.index, torch.cuda.current_stream().cuda_stream,
+            tables, waveforms.device.index, stream,
         )  # fmt: skip
     return mel

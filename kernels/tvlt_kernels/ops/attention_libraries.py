@@ -1,6 +1,5 @@
 """Other people's attention kernels, behind the reference's arguments. None of them makes the host wait."""
 
-import importlib
 from collections.abc import Callable
 
 import torch
@@ -24,11 +23,14 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: i
 
 
 def _flash_3(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
-    return importlib.import_module("flash_attn_interface").flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k)
+    import flash_attn_interface
+
+    return flash_attn_interface.flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k)
 
 
 def _xformers(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
-    fmha = importlib.import_module("xformers.ops.fmha")
+    from xformers.ops import fmha
+
     # Its public constructors want the lengths on the host, and its kernels read only these on the device.
     queries = fmha.attn_bias._SeqLenInfo(cu_q, max_q, 0, [])
     keys = fmha.attn_bias._SeqLenInfo(cu_k, max_k, 0, [])

@@ -34,8 +34,12 @@ BASE_VARIANTS = tuple(
 
 
 def is_even(tokens: int, sequences: int, max_len: int) -> bool:
-    """A lone sequence counts as ragged, since the next call's will have another length."""
-    return sequences > 1 and tokens == sequences * max_len
+    """Whether the batch can go to a library as a dense one. Two kinds count as ragged all the same.
+
+    After a lone sequence, the next call's will have another length. And at 64 mod 128, cuDNN's dense backward gives
+    NaN for very negative scores, which would cost it the trial for every other length too.
+    """
+    return sequences > 1 and tokens == sequences * max_len and max_len % 128 != 64
 
 
 def variant_of(tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None) -> Variant:
@@ -68,7 +72,7 @@ def example(draw: Draw, variant: Variant, tokens: int) -> tuple:
 def hard_examples(draw: Draw, variant: Variant) -> list[tuple]:
     """Logits that are very sharp, and far below zero, on the lengths that have broken other kernels."""
     packing = AttentionVariant(*variant).packing
-    lengths = [192, 192] if packing == "even" else [192, 0, 130, 1, 70]
+    lengths = [161, 161] if packing == "even" else [192, 0, 130, 1, 70]
     sharp = _arguments(draw, variant, lengths)
     negative = _arguments(draw, variant, lengths)
     with torch.no_grad():

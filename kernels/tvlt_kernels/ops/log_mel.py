@@ -28,15 +28,14 @@ def log_mel(waveforms: Tensor, lengths: Lengths | None = None, style: str = "tvl
     clips, samples = waveforms.shape
     if samples > MAX_SAMPLES:
         raise ValueError(f"waveforms may have at most {MAX_SAMPLES} samples a clip, not {samples}")
-    if lengths is None:
+    if lengths is None:  # nothing to check, and filling is quicker than a copy from the host
         lengths = torch.full((clips,), samples, device="cpu")
-    if isinstance(lengths, Tensor) and lengths.is_cuda and _cannot_wait():
-        check_tensor("lengths", lengths, (clips,), INTEGERS)
-        check_values((lengths >= 0) & (lengths <= samples), "lengths must lie within the waveforms")
+        on_device = torch.full((clips,), samples, dtype=torch.int32, device=waveforms.device)
     else:
-        lengths = host_lengths("lengths", lengths, clips, 0, samples)
+        lengths = _checked_lengths(lengths, clips, samples)
+        on_device = to_device(lengths.int(), waveforms.device)
     waveforms = widened(waveforms)
-    on_device, settings = to_device(lengths.int(), waveforms.device), STYLES[style]
+    settings = STYLES[style]
     if torch.is_grad_enabled() and waveforms.requires_grad:  # the kernel has no backward
         mel = reference(waveforms, on_device, style)
     else:
@@ -45,6 +44,14 @@ def log_mel(waveforms: Tensor, lengths: Lengths | None = None, style: str = "tvl
         frames = torch.arange(samples // settings.hop + settings.keeps_last_frame, device=mel.device)[:, None]
         mel = mel[:, : len(frames)].where(frames < frame_counts(on_device, settings)[:, None, None], settings.fill)
     return mel, frame_counts(lengths, settings)
+
+
+def _checked_lengths(lengths: Lengths, clips: int, samples: int) -> Tensor:
+    if isinstance(lengths, Tensor) and lengths.is_cuda and _cannot_wait():
+        check_tensor("lengths", lengths, (clips,), INTEGERS)
+        check_values((lengths >= 0) & (lengths <= samples), "lengths must lie within the waveforms")
+        return lengths
+    return host_lengths("lengths", lengths, clips, 0, samples)
 
 
 def _cannot_wait() -> bool:
