@@ -8,9 +8,13 @@ if TYPE_CHECKING:
     from .dropin.accelerate import accelerate, accelerated_modules, acceleration_report, restore
     from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
+    from .inference.embed import embed
     from .inference.evaluate import evaluate
-    from .inference.infer import embed, predict, reconstruct, search
+    from .inference.pictures import draw_confusion, draw_timeline
+    from .inference.predict import predict
     from .inference.predictor import Predictor
+    from .inference.reconstruct import reconstruct
+    from .inference.search import search
     from .media.clip import Clip, load_clip, load_waveform
     from .models.export import export
     from .models.tvlt import Tvlt, TvltConfig
@@ -28,6 +32,8 @@ __all__ = [
     "accelerated_modules",
     "acceleration_report",
     "collate",
+    "draw_confusion",
+    "draw_timeline",
     "embed",
     "evaluate",
     "export",
@@ -50,7 +56,11 @@ _MODULES = {
     "models.export": ("export",),
     "inference.predictor": ("Predictor",),
     "inference.evaluate": ("evaluate",),
-    "inference.infer": ("embed", "predict", "reconstruct", "search"),
+    "inference.embed": ("embed",),
+    "inference.pictures": ("draw_confusion", "draw_timeline"),
+    "inference.predict": ("predict",),
+    "inference.reconstruct": ("reconstruct",),
+    "inference.search": ("search",),
     "models.tvlt": ("Tvlt", "TvltConfig"),
 }
 

@@ -6,7 +6,7 @@ import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
@@ -15,7 +15,11 @@ import PIL.PngImagePlugin
 from . import files
 from .errors import TvltError
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 SOFTWARE = "tvlt-fast"
+NPZ_MEMBERS = ["files.npy", "embeddings.npy", "start.npy", "end.npy"]
 
 
 def check_replaceable(path: Path, is_ours: Callable[[Path], bool], inputs: Iterable[str] = ()) -> None:
@@ -60,19 +64,27 @@ def write_picture(path: Path, rgb: np.ndarray) -> None:
         PIL.Image.fromarray(rgb).save(file, "PNG", pnginfo=notes)
 
 
+def write_figure(path: Path, figure: "Figure") -> None:
+    with _replacing(path, is_picture) as file:
+        figure.savefig(file, format="png", dpi=100, metadata={"Software": SOFTWARE})
+
+
 def is_embeddings(path: Path, width: int | None = None) -> bool:
     """A .npy file has no room for a mark, so its type and its `width` must do."""
     if path.suffix == ".npz":
         with zipfile.ZipFile(path) as archive:
-            return archive.namelist() == ["files.npy", "embeddings.npy"]
+            names = archive.namelist()
+        return names in (NPZ_MEMBERS, NPZ_MEMBERS[:2])  # older ones have no times
     array = np.lib.format.open_memmap(path, "r")
     return array.dtype == np.float32 and array.ndim == 2 and width in (None, array.shape[1])
 
 
-def write_embeddings(path: Path, names: list[str], vectors: np.ndarray) -> None:
+def write_embeddings(path: Path, rows: list[dict[str, Any]]) -> None:
+    vectors = np.stack([row["embedding"] for row in rows])
     with _replacing(path, lambda path: is_embeddings(path, vectors.shape[1])) as file:
         if path.suffix == ".npz":
-            np.savez(file, files=names, embeddings=vectors)
+            columns = {name: [row[name] for row in rows] for name in ("file", "start", "end")}
+            np.savez(file, files=columns["file"], embeddings=vectors, start=columns["start"], end=columns["end"])
         else:
             np.save(file, vectors)
 

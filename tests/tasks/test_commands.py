@@ -42,6 +42,10 @@ def test_a_prediction_averages_its_windows_by_duration(runs, tmp_path):
         "file": str(path),
         "label": model.labels[total.argmax()],
         "probability": pytest.approx(total.softmax(0).max().item(), abs=1e-6),
+        "top": [
+            {"label": model.labels[place], "probability": pytest.approx(total.softmax(0)[place].item(), abs=1e-6)}
+            for place in total.topk(3).indices
+        ],
     }
 
 

@@ -17,7 +17,7 @@ from tvlt_fast import Tvlt, WeightsError
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.prepare import prepare
 from tvlt_fast.data.source import open_source
-from tvlt_fast.inference.evaluate import trained
+from tvlt_fast.inference.loading import load
 from tvlt_fast.models.weights import checkpoints_of
 from tvlt_fast.training import checkpoints
 
@@ -145,4 +145,4 @@ def test_a_version_2_run_knows_its_rows_and_is_extended(tmp_path):
 def test_weights_that_were_trained_in_fp8_open(tmp_path):
     recipe = json.loads((RUN / "run.json").read_text())["recipe"]
     Tvlt.from_pretrained(RUN).save_pretrained(tmp_path, recipe=recipe | {"precision": "fp8"})
-    assert trained(tmp_path)[0].training.precision == "auto"
+    assert load(tmp_path, {}).recipe.training.precision == "auto"

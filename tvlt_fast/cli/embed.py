@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from .. import outputs
-from ..inference.infer import embed
-from .options import check_suffix, given, inference_options
+from ..inference.embed import embed
+from .inference_options import overrides_of, window_options, windows_option
+from .options import check_suffix, inference_options
 from .printing import printable, warn_skipped
 
 
@@ -16,23 +16,26 @@ from .printing import printable, warn_skipped
 @click.argument("weights")
 @click.argument("files", nargs=-1, required=True)
 @click.option(
-    "--out", metavar="FILE", help=".npz with files and embeddings, or .npy; by default JSON Lines are printed"
+    "--out", metavar="FILE", help=".npz with files, embeddings, start and end, or .npy; by default prints JSON Lines"
 )
+@windows_option
+@window_options
 @inference_options
 def command(weights: str, files: tuple[str, ...], out: str | None, **flags: Any) -> None:
     """The embedding of each of FILES: videos, images, folders or manifests. Exits with 1 if any is unreadable."""
     if out:
         check_suffix(out, (".npz", ".npy"))
+        if flags["windows"] and out.endswith(".npy"):
+            raise click.ClickException("a .npy file has no room for the windows' files and times; write a .npz")
         outputs.check_replaceable(Path(out), outputs.is_embeddings, [weights, *files])
-    results = embed(weights, files, **given(flags))
+    results = embed(weights, files, **overrides_of(flags))
     warn_skipped(results.skipped)
     if not out:
         for row in results.rows:
             click.echo(json.dumps(row | {"embedding": row["embedding"].tolist()}))
     elif results.rows:
-        vectors = np.stack([row["embedding"] for row in results.rows])
         if results.skipped and out.endswith(".npy"):  # its rows would no longer line up with the files
             out = str(Path(out).with_suffix(".readable.npz"))
             click.echo(printable(f"As some files were skipped, the rest go to {out}, with their names."), err=True)
-        outputs.write_embeddings(Path(out), [row["file"] for row in results.rows], vectors)
+        outputs.write_embeddings(Path(out), results.rows)
     sys.exit(1 if results.skipped else 0)

@@ -32,7 +32,7 @@ def warn_skipped(skipped: Iterable[tuple[str, str]]) -> None:
 
 def printable(text: str) -> str:
     """A file's name may hold control characters, which a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -50,7 +50,17 @@ def print_results(rows: list[dict[str, Any]], skipped: list[tuple[str, str]], as
         click.echo(json.dumps([json_safe(row) for row in rows]))
     elif rows:
         columns = dict.fromkeys(name for row in rows for name in row)
-        print_table(columns, (["" if row.get(name) is None else row[name] for name in columns] for row in rows))
+        print_table(columns, ([_cell(name, row.get(name)) for name in columns] for row in rows))
+
+
+def _cell(column: str, value: Any) -> object:
+    if value is None:
+        return ""
+    if column in ("start", "end"):
+        return f"{value:.2f}"
+    if column == "top":
+        return ", ".join(f"{entry['label']} {entry['probability']:.2f}" for entry in value)
+    return value
 
 
 def progress_bar() -> progress.Progress:

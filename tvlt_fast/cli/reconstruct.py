@@ -1,13 +1,12 @@
-import itertools
 from pathlib import Path
 from typing import Any
 
 import click
 
 from .. import outputs
-from ..data.source import open_inputs
-from ..inference.infer import reconstruct
-from .options import check_suffix, given, inference_options, recipe_options
+from ..inference.reconstruct import reconstruct
+from .inference_options import check_picture_path
+from .options import given, inference_options, recipe_options
 
 
 @click.command("reconstruct")
@@ -18,8 +17,6 @@ from .options import check_suffix, given, inference_options, recipe_options
 @inference_options
 def command(weights: str, file: str, out: str, **flags: Any) -> None:
     """Draw the middle of FILE three times, as frames and as a spectrogram: original, masked and reconstructed."""
-    check_suffix(out, (".png",))
-    (rows,) = open_inputs(file)
-    pictures = (rows.segment(row).video for row in range(len(rows)))
-    outputs.check_replaceable(Path(out), outputs.is_picture, itertools.chain([weights, file], pictures))
-    outputs.write_picture(Path(out), reconstruct(weights, file, **given(flags)).permute(1, 2, 0).numpy())
+    check_picture_path(out, "--out", [weights], [file])
+    picture = reconstruct(weights, file, **given(flags))
+    outputs.write_picture(Path(out), picture.permute(1, 2, 0).numpy())

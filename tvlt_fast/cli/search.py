@@ -3,8 +3,9 @@ from typing import Any
 
 import click
 
-from ..inference.infer import search
-from .options import data_option, given, inference_options, json_option
+from ..inference.search import search
+from .inference_options import overrides_of, window_options
+from .options import data_option, inference_options, json_option
 from .printing import print_results
 
 
@@ -12,11 +13,13 @@ from .printing import print_results
 @click.argument("run")
 @click.option("--query", required=True, metavar="AUDIO", help="a file with sound; for a model that reads, the text")
 @data_option
-@click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="how many clips to list")
+@click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="how many moments to list")
+@click.option("--per-file", type=click.IntRange(1), help="list at most so many moments of one file")
+@window_options
 @json_option
 @inference_options
 def command(run: str, query: str, data: str, top: int, as_json: bool, **flags: Any) -> None:
-    """List the clips whose frames match the query best."""
-    results = search(run, query, data, top, **given(flags))
+    """List the moments whose frames match the query best, from every window of every clip."""
+    results = search(run, query, data, top, **overrides_of(flags))
     print_results(results.rows, results.skipped, as_json)
     sys.exit(0 if results.rows else 1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..errors import DataError, MediaError
 from ..media import dali
+from ..media.captions import Cue
 from ..media.segment import OpenSegment
 from ..media.speech import speech_spans
 from .decoders import Packing, canvas_of
@@ -22,11 +23,31 @@ from .workers import SMALL_SHM, Workers
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
 
 
-def open_row(manifest: Manifest, row: int, verify_all: bool = False) -> OpenSegment:
+def open_row(manifest: Manifest, row: int, verify_all: bool = False, allow_audio_file: bool = False) -> OpenSegment:
     """A stored row's checksums are verified as it is read, or with `verify_all`, at once."""
     checksums = stored_checksums(manifest, row)
     wanted = manifest.segment(row)
-    return OpenSegment(wanted) if checksums is None else CheckedSegment(wanted, checksums, verify_all)
+    return OpenSegment(wanted, allow_audio_file) if checksums is None else CheckedSegment(wanted, checksums, verify_all)
+
+
+def frame_times_of(segment: OpenSegment, start: float, end: float, settings: ClipSettings) -> list[float]:
+    late = settings.middle_frames * (end - start) / settings.num_frames / 2
+    return segment.frame_times(start + late, end + late, settings.num_frames)
+
+
+def check_sound(needs: Needs, has_sound: bool, path: str) -> None:
+    if needs.sound_required and not has_sound:
+        raise MediaError(path, "it has no sound, and its row names no audio file")
+
+
+def row_text(manifest: Manifest, info: ClipInfo, needs: Needs, training: bool) -> tuple[str | None, list[Cue] | None]:
+    """The row's own text and its captions."""
+    cues = manifest.cues(info.row)
+    text = own_text(info.cells, needs.text_columns, info.random("text") if training else None)
+    if text is None and cues is None and needs.text_required:
+        reason = f"it has no captions, and its row no {' or '.join(needs.text_columns)}"
+        raise MediaError(manifest.segment(info.row).video, reason)
+    return text, cues
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,12 +126,10 @@ class Reader:
         with self.workers.reading(row, video), self._open(row, from_index=indexed_sound is not None) as segment:
             start, end = segment.window(settings.window_seconds, place if self.training else 0.5)
             has_sound = self.needs.sound and (segment.sound is not None if indexed_sound is None else indexed_sound)
-            if self.needs.sound_required and not has_sound:
-                raise MediaError(video, "it has no sound, and its row names no audio file")
+            check_sound(self.needs, has_sound, video)
             samples = max(round((end - start) * settings.sample_rate), 1) if has_sound else 0
             info = self._describe(ClipInfo(row, seed, samples), segment, start, end)
-            late = settings.middle_frames * (end - start) / settings.num_frames / 2
-            times = segment.frame_times(start + late, end + late, settings.num_frames) if self.needs.frames else []
+            times = frame_times_of(segment, start, end, settings) if self.needs.frames else []
             if self.headers_only:
                 return Decoded(info, np.empty((len(times), 3, 0, 0), np.uint8), None, None)
             packed = unfit = None
@@ -135,14 +154,9 @@ class Reader:
         row = info.row
         time = 0.0 if segment.is_still else round(self.manifest.source_time(row, start), 3)
         info = dataclasses.replace(info, cells=self.manifest.cells(row), origin=(self.manifest.source(row), time))
-        columns = self.needs.text_columns
-        if not columns:
+        if not self.needs.text_columns:
             return info
-        cues = self.manifest.cues(row)
-        text = own_text(info.cells, columns, info.random("text") if self.training else None)
-        if text is None and cues is None and self.needs.text_required:
-            reason = f"it has no captions, and its row no {' or '.join(columns)}"
-            raise MediaError(self.manifest.segment(row).video, reason)
+        text, cues = row_text(self.manifest, info, self.needs, self.training)
         return with_text(info, text, cues, (segment.start, segment.end), (start, end))
 
     def _collate(self, job: Job, decoded: dict[int, Decoded], skipped: list[tuple[str, str]]) -> Batch:

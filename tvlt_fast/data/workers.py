@@ -28,11 +28,11 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-def still_alive() -> None:
-    """Work that is long by nature calls this between its pieces, so as not to count as hung."""
+def still_alive(pieces: int = 1) -> None:
+    """Work that is long by nature calls this before its next `pieces`, so as not to count as hung."""
     if torch.utils.data.get_worker_info() is not None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the default ends the process, even inside C code
-        signal.alarm(DECODE_SECONDS)
+        signal.alarm(pieces * DECODE_SECONDS)
 
 
 class Workers:

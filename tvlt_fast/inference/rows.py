@@ -1,10 +1,9 @@
 """Rows as a task sees them when it scores or predicts: each once, however many ranks share them."""
 
+import contextlib
 import dataclasses
-import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -12,16 +11,16 @@ from ..batch import Batch, ClipInfo, Needs
 from ..data.loader import load_batches
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
-from ..data.survey import survey
 from ..data.tables import ROW
+from ..data.windows import Failure, WindowReader
 from ..errors import DataError
-from ..media.segment import consecutive_windows
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..recipes.runtime import micro_batch_for
 from ..tasks import Task
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
+PAGE_ROWS = 16_384  # whose means are held until all are known, to be given in the manifest's order
 
 
 def check_labels(task: Task, rows: Manifest, training: bool) -> None:
@@ -30,20 +29,48 @@ def check_labels(task: Task, rows: Manifest, training: bool) -> None:
             raise DataError(f"{rows.name}, row {rows.cell(row, ROW)}: {problem}")
 
 
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How rows are read, where that departs from what the task was trained on."""
+
+    each_window: bool = False  # `averaged` then gives every window by itself
+    stride: float | None = None  # seconds between the starts of windows
+    frames_only: bool = False
+    allow_audio_files: bool = False
+
+
+AS_TRAINED = Reading()
+
+
 class Rows:
     """Implements tasks.task.Rows. Frames always come from PyAV, so a score does not depend on the decoder."""
 
-    def __init__(self, task: Task, recipe: Recipe, manifest: Manifest, ranks: Ranks, frames_only: bool = False) -> None:
-        self._recipe, self._manifest, self.ranks = recipe, manifest, ranks
-        self._needs = Needs(sound=False) if frames_only else task.needs
+    def __init__(
+        self, task: Task, recipe: Recipe, manifest: Manifest, ranks: Ranks, reading: Reading = AS_TRAINED
+    ) -> None:
+        self.ranks = ranks
         self.micro_batch = micro_batch_for(recipe, task, ranks.device)
-        self._workers = ranks.loader_workers(recipe.training.workers)
-        self._spans = share_out(range(len(manifest)), ranks.rank, ranks.world_size, self.micro_batch)
-        self.skipped: list[tuple[str, str]] = []  # for each row that could not be read: its file, and why
+        self.skipped: list[tuple[str, str]] = []  # for each row or window that could not be read: its file, and why
         self.first_batch: Batch | None = None
+        self._settings = recipe.clips
+        self._manifest = manifest
+        self._reading = reading
+        self._needs = Needs(sound=False) if reading.frames_only else task.needs
+        self._workers = ranks.loader_workers(recipe.training.workers)
+        self._shares = share_out(range(len(manifest)), ranks.rank, ranks.world_size, self.micro_batch)
 
     def clips(self) -> Iterator[Batch]:
-        for batch in self._load(self._manifest, self._spans, shuffled=True):
+        batches = load_batches(
+            self._manifest,
+            self._shares,
+            self._settings,
+            self._needs,
+            seed=SEED,
+            training=False,
+            workers=min(self._workers, len(self._shares)),
+            device=self.ranks.device,
+        )
+        for batch in batches:
             self.skipped += batch.skipped
             if batch.clips:
                 batch = batch.to(self.ranks.device)
@@ -51,54 +78,65 @@ class Rows:
                 yield batch
 
     def averaged(self, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
-        owners, spans = self._windows()
-        table = self._manifest.table.take(pa.array(owners, pa.int64()))
-        table = table.drop_columns([name for name in ("start", "end") if self._manifest.has(name)])
-        table = table.append_column("start", pa.array([start for start, _ in spans], pa.float64()))
-        table = table.append_column("end", pa.array([end or None for _, end in spans], pa.float64()))
-        outcomes = self._each_window(dataclasses.replace(self._manifest, table=table), function)
-        for row, group in itertools.groupby(zip(owners, spans, outcomes, strict=True), lambda each: each[0]):
-            _, times, results = zip(*group, strict=True)
-            clips, values = zip(*results, strict=True)
-            if failures := [failure for failure, value in results if value is None]:
-                self.skipped.append(failures[0])  # not scored on the rest, which may lack what its label is about
-                continue
-            seconds = torch.tensor([max(end - start, 1e-9) for start, end in times], dtype=torch.float64)
-            size = min(each.numel() for each in values)  # a batch pads its rows' choices to its own most
-            mean = (seconds[:, None] * torch.stack([each.flatten()[:size] for each in values])).sum(0) / seconds.sum()
-            yield dataclasses.replace(clips[0], row=row), mean.float()
+        """Each clip's `window` is the span that its value is of."""
+        own = range(self._shares[0].start, self._shares[-1].stop) if self._shares else range(0)
+        for first in range(0, len(own), PAGE_ROWS):
+            page = own[first : first + PAGE_ROWS]
+            yield from self._singly(page, function) if self._reading.each_window else self._means(page, function)
 
-    def _windows(self) -> tuple[list[int], list[tuple[float, float]]]:
-        """The row that each window is of, and its times."""
-        first, owners, spans = self._spans[0].start if self._spans else 0, [], []
-        own = dataclasses.replace(self._manifest, table=self._manifest.table.slice(first, sum(map(len, self._spans))))
-        for found in sorted(survey(own, self._workers, decode=False), key=lambda each: each.row):
-            if found.error:
-                self.skipped.append((found.error.path, found.error.reason))
-                continue
-            windows = consecutive_windows(found.start, found.end, self._recipe.clips.window_seconds)
-            owners += [first + found.row] * len(windows)
-            spans += windows
-        return owners, spans
+    def _singly(self, rows: range, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
+        failures: list[Failure] = []
+        for clip, value in self._windows(rows, function, failures):
+            yield clip, value.float()
+        for failure in sorted(dict.fromkeys(failures), key=lambda failure: failure.row):
+            self.skipped.append((failure.path, self._when(failure) + failure.reason))
 
-    def _each_window(self, windows: Manifest, function: Callable[[Batch], Tensor]) -> Iterator[tuple]:
-        """In order: a clip and its value, or what was skipped and None."""
-        spans = share_out(range(len(windows)), 0, 1, self.micro_batch)
-        for span, batch in zip(spans, self._load(windows, spans, shuffled=False), strict=True):
-            values = function(batch.to(self.ranks.device)).to("cpu", torch.float64) if batch.clips else torch.empty(0)
-            read = {clip.row: (clip, value) for clip, value in zip(batch.clips, values, strict=True)}
-            failures = iter(batch.skipped)
-            yield from (read.get(window) or (next(failures), None) for window in span)
+    def _when(self, failure: Failure) -> str:
+        if failure.window is None:
+            return ""
+        start, end = (self._manifest.source_time(failure.row, time) for time in failure.window)
+        return f"from {start:.2f} to {end:.2f} s, "
 
-    def _load(self, manifest: Manifest, spans: Iterable[range], shuffled: bool) -> Generator[Batch, None, None]:
-        return load_batches(
-            manifest,
-            spans := list(spans),
-            self._recipe.clips,
-            self._needs,
-            seed=SEED,
-            training=False,
-            shuffled=shuffled,
-            workers=min(self._workers, len(spans)),
-            device=self.ranks.device,
+    def _means(self, rows: range, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
+        failures: list[Failure] = []
+        means: dict[int, _Mean] = {}
+        for clip, value in self._windows(rows, function, failures):
+            means[clip.row] = means[clip.row].plus(clip, value) if clip.row in means else _Mean(clip, value)
+        first_failures = {failure.row: failure for failure in reversed(failures)}
+        for row in rows:
+            if row in first_failures:  # not scored on the rest, which may lack what its label is about
+                self.skipped.append((first_failures[row].path, first_failures[row].reason))
+            else:
+                yield means[row].clip, means[row].value.float()
+
+    def _windows(
+        self, rows: range, function: Callable[[Batch], Tensor], failures: list[Failure]
+    ) -> Iterator[tuple[ClipInfo, Tensor]]:
+        """Adds what cannot be read to `failures`."""
+        reading = self._reading
+        device = self.ranks.device
+        reader = WindowReader(
+            self._manifest, self._settings, self._needs, self.micro_batch, reading.stride, reading.allow_audio_files
         )
+        with contextlib.closing(reader.batches(rows, self._workers, pin_memory=device.type == "cuda")) as batches:
+            for read in batches:
+                failures += read.failures
+                if read.batch.clips:
+                    values = function(read.batch.to(device)).cpu()
+                    yield from zip(read.batch.clips, values.reshape(len(values), -1), strict=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mean:
+    """Over a row's consecutive windows so far, weighted by duration."""
+
+    clip: ClipInfo  # the first, with a window that spans them all
+    value: Tensor
+
+    def plus(self, clip: ClipInfo, value: Tensor) -> "_Mean":
+        start = self.clip.window[0]
+        middle, end = clip.window
+        share = (end - middle) / (end - start)
+        size = min(len(value), len(self.value))  # a batch pads its rows' choices to its own most
+        mean = (1 - share) * self.value[:size].to(torch.float64) + share * value[:size].to(torch.float64)
+        return _Mean(dataclasses.replace(self.clip, window=(start, end)), mean)

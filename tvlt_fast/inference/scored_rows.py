@@ -36,9 +36,9 @@ class ScoredRows:
             logger.info("Scored the %d rows of the %s split", count, self.split)
 
 
-def choose_rows(source: str | os.PathLike, manifest: Manifest, split: str | None) -> ScoredRows:
+def choose_rows(source: str | None, manifest: Manifest, split: str | None) -> ScoredRows:
     """The named split; by default test, else val. Data without a `split` column has the run's, if it is its own."""
-    record = known_rows(_run_of(Path(source).expanduser()), manifest)
+    record = known_rows(_run_of(Path(source)), manifest) if source else None
     rows = manifest
     if split != "all" and manifest.has("split"):
         split, rows = splits.rows_of_split(manifest, split)

@@ -39,13 +39,18 @@ class Segment:
 class OpenSegment:
     """Each file is opened once, for both picture and sound. `start` and `end` bound the part that decodes."""
 
-    def __init__(self, segment: Segment) -> None:
+    has_picture = True
+
+    def __init__(self, segment: Segment, allow_audio_file: bool = False) -> None:
         self._stored = stored = segment.stored
         with contextlib.ExitStack() as files:
             self.picture = files.enter_context(
                 Container(segment.video, (stored.offset, stored.size) if stored else None)
             )
-            require_video(self.picture)
+            if allow_audio_file and self.picture.audio and not self.picture.video:
+                self.has_picture = False
+            else:
+                require_video(self.picture)
             self.is_still = stored.frame_period == 0 if stored else self.picture.is_still
             self.sound = self.picture if self.picture.audio else None
             spans = []
@@ -79,6 +84,8 @@ class OpenSegment:
         return self.start + offset, min(self.start + offset + seconds, self.end)
 
     def frame_times(self, start: float, end: float, count: int) -> list[float]:
+        if not self.has_picture:
+            return []
         times = [0.0] if self.is_still else frame_times(start, end, count)
         if self._stored and (period := self._stored.frame_period):
             return [time + period / 2 for time in times]  # the nearest frame that was kept, not the last one before
@@ -96,6 +103,13 @@ class OpenSegment:
         return waveform / self._stored.gain if self._stored and self._stored.gain != 1 else waveform
 
 
-def consecutive_windows(start: float, end: float, seconds: float) -> list[tuple[float, float]]:
-    count = max(math.ceil((end - start) / seconds - 1e-3), 1)  # no last window of a few samples
-    return [(start + i * seconds, min(start + (i + 1) * seconds, end)) for i in range(count)]
+def consecutive_windows(
+    start: float, end: float, seconds: float, stride: float | None = None
+) -> list[tuple[float, float]]:
+    """One begins every `stride` seconds, until one reaches the end, where it is cut. By default they touch."""
+    stride = stride or seconds
+    length = end - start - 1e-3 * seconds  # no last window of a few samples
+    until_end_is_reached = 1 + math.ceil((length - seconds) / stride)
+    count = max(min(until_end_is_reached, math.ceil(length / stride)), 1)
+    starts = (start + number * stride for number in range(count))
+    return [(first, min(first + seconds, end)) for first in starts]

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any, ClassVar, NamedTuple, Self
@@ -40,6 +41,13 @@ class Prompt(NamedTuple):
     after: str = ""
 
 
+class Origin(NamedTuple):
+    """Where a model was loaded from. Inference takes a run's clip settings and held-out rows from there."""
+
+    path: str
+    document: dict[str, Any]  # its config.json
+
+
 class Model(nn.Module, abc.ABC):
     name: ClassVar[str]
     config_class: ClassVar[type[Settings]]
@@ -48,6 +56,7 @@ class Model(nn.Module, abc.ABC):
     config: Any
     classifier: nn.Module | None  # of `config.outputs` logits, on `embed_clips`
     load_report: weights.LoadReport  # set by from_pretrained
+    origin: Origin | None = None  # likewise
     labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
     _stored_tokenizer: str | None = None
 
@@ -71,15 +80,19 @@ class Model(nn.Module, abc.ABC):
 
         Keywords override the stored configuration. With other `labels`, the classifier's last layer starts anew.
         """
-        stored = weights.read(source, revision)
+        return cls.from_stored(weights.read(source, revision), labels, **config)
+
+    @classmethod
+    def from_stored(cls, stored: weights.Stored, labels: Sequence[str] = (), **config: Any) -> Self:
         if stored.model != cls.name:
-            raise WeightsError(f"{source} holds a {stored.model} model, not a {cls.name} one")
+            raise WeightsError(f"{stored.source} holds a {stored.model} model, not a {cls.name} one")
         stored_labels = stored.document.get("labels", [])
         if labels and (len(labels) != stored.config.get("outputs") or stored_labels not in ([], list(labels))):
             kept = {name: each for name, each in stored.tensors.items() if not name.startswith("classifier.out.")}
             stored = dataclasses.replace(stored, tensors=kept)
         model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
         model.load_report = weights.load_into(model, model.adapted(stored), model.essential)
+        model.origin = Origin(os.path.abspath(os.path.expanduser(stored.source)), stored.document)
         if config.get("tokenizer") in (None, stored.config.get("tokenizer")):
             model._stored_tokenizer = stored.tokenizer
         return model.eval()

@@ -129,17 +129,14 @@ class Recipe:
         if self.training.init == MUST_BE_GIVEN:
             raise SettingError(f"this recipe fine-tunes: pass --init with a {self.model_name} run, or --init none")
         if self.training.init:
-            return self._task_on(kind.from_pretrained(self.training.init, labels, **self.model))
-        return self._task_on(kind.untrained(labels, **self.model))
+            return self.task_on(kind.from_pretrained(self.training.init, labels, **self.model))
+        return self.task_on(kind.untrained(labels, **self.model))
 
     def load_task(self, weights: str | Path) -> Task:
         """The task on these weights as they are."""
-        model = MODELS[self.model_name].from_pretrained(weights)
-        if model.classifier is not None and not model.labels:  # as in the released weights
-            model.labels = TASKS[self.task_name].labels_of(self.task, ())
-        return self._task_on(model)
+        return self.task_on(MODELS[self.model_name].from_pretrained(weights))
 
-    def _task_on(self, model: Model) -> Task:
+    def task_on(self, model: Model) -> Task:
         model.check_fits(self.clips)
         return TASKS[self.task_name].build(model, self.task, self.clips)
 

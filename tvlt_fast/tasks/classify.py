@@ -41,7 +41,9 @@ class ClassLabels(LabelScheme):
         return {f"top{depth}": rivals_above(logits, int(target)) < depth for depth in (1, 5)}
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
-        return {"label": self.labels[int(logits.argmax())], "probability": logits.softmax(0).max().item()}
+        probabilities = dict(zip(self.labels, logits.softmax(0).tolist(), strict=True))
+        label = self.labels[int(logits.argmax())]
+        return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
 
 
 def _name(cells: Cells) -> str:

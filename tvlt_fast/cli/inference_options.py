@@ -1,0 +1,52 @@
+"""The flags, and the checks on them, that the commands which use trained weights share."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tvlt_kernels as ops
+
+from .. import outputs
+from ..data.source import open_inputs
+from .options import given
+
+windows_option = click.option("--windows", is_flag=True, help="give a row for each window, with its start and end")
+
+
+def window_options(command: Any) -> Any:
+    stride = click.option(
+        "--stride", type=float, metavar="SECONDS", help="from one window's start to the next; by default a window"
+    )
+    length = click.option(
+        "--window-seconds", type=float, metavar="SECONDS", help="a window's length; by default the run's"
+    )
+    return length(stride(command))
+
+
+def overrides_of(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as the Python functions name them."""
+    overrides = given(flags)
+    seconds = overrides.pop("window_seconds", None)
+    if seconds is not None:
+        if not 0.01 <= seconds < math.inf:
+            raise click.BadParameter(f"must be 0.01 or more, not {seconds}", param_hint="--window-seconds")
+        overrides["window_samples"] = round(seconds * ops.SAMPLE_RATE)
+    return overrides
+
+
+def check_picture_path(path: str, flag: str, inputs: Iterable[str], sources: Iterable[str]) -> None:
+    """An earlier picture of ours is an input too if one of the `sources` lists it."""
+    if not path.endswith(".png"):
+        raise click.ClickException(f"{flag} must end in .png")
+    sources = list(sources)
+    outputs.check_replaceable(Path(path), outputs.is_picture, itertools.chain(inputs, sources, _listed(sources)))
+
+
+def _listed(sources: list[str]) -> Iterator[str]:
+    for manifest in open_inputs(sources):
+        for row in range(len(manifest)):
+            yield manifest.segment(row).video

@@ -1,0 +1,121 @@
+"""Pictures of results, as matplotlib figures. No window opens, and matplotlib's own settings stay as they are."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from ..errors import DataError
+
+MAX_FILES = 16
+MAX_LANES = 12  # classes in a file's timeline
+MAX_NAMED_CLASSES = 60  # beyond which a confusion matrix has numbers on its axes
+MAX_COUNTED_CLASSES = 20  # beyond which its cells are too small for their counts
+MAX_NAME = 40  # characters
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # a $ in a label is a dollar sign
+
+Record = dict[str, Any]
+
+
+def draw_timeline(rows: Sequence[Record]) -> Figure:
+    """From the rows of `predict(..., windows=True)`: a panel for each file, with a lane for each class or score."""
+    by_file: dict[str, list[Record]] = {}
+    for row in rows:
+        if row.get("end") is not None and row["end"] > row["start"]:  # an image has no time
+            by_file.setdefault(row["file"], []).append(row)
+    if not by_file:
+        raise DataError("a timeline needs the windows of a video, and there are none")
+    if len(by_file) > MAX_FILES:
+        raise DataError(f"a timeline holds up to {MAX_FILES} files, not {len(by_file)}")
+    panels = {file: _lanes(windows) for file, windows in by_file.items()}
+    heights = [0.8 + 0.3 * len(lanes) for lanes in panels.values()]  # inches
+    figure = Figure((9, sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    for axes, (file, lanes) in zip(grid[:, 0], panels.items(), strict=True):
+        _draw_lanes(axes, by_file[file], lanes)
+        axes.set_title(_shortened(file, 2 * MAX_NAME), loc="left", fontsize="medium", **AS_TYPED)
+    return figure
+
+
+def _lanes(windows: list[Record]) -> dict[str, np.ndarray]:
+    """By name, a value for each window: of the classes that peak highest, or else of every number in the rows."""
+    values = [_values(window) for window in windows]
+    names = sorted({name for known in values for name in known})
+    lanes = {name: np.array([known.get(name, 0.0) for known in values]) for name in names}
+    kept = sorted(names, key=lambda name: -lanes[name].max())[:MAX_LANES]
+    return {name: lanes[name] for name in names if name in kept}
+
+
+def _values(window: Record) -> dict[str, float]:
+    if "top" in window:
+        return {entry["label"]: entry["probability"] for entry in window["top"]}
+    if "answer" in window:
+        return {window["answer"]: window["probability" if "probability" in window else "score"]}
+    return {name: value for name, value in window.items() if isinstance(value, float) and name not in ("start", "end")}
+
+
+def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray]) -> None:
+    """A lane is full at 1. One with values outside 0 to 1 has its range beside its name."""
+    order = np.argsort([window["start"] for window in windows], kind="stable")
+    edges = _shown_spans([windows[place] for place in order]).ravel()
+    names = []
+    for lane, (name, values) in enumerate(lanes.items()):
+        low = min(values.min(), 0)
+        high = max(values.max(), 1)
+        names.append(_shortened(name) + ("" if (low, high) == (0, 1) else f" ({low:.1f} to {high:.1f})"))
+        zero = lane + 0.5 + 0.9 * low / (high - low)  # the axis points down
+        tops = np.full(len(edges) - 1, zero)  # between one window and the next there is nothing
+        tops[::2] -= 0.9 * values[order] / (high - low)
+        axes.stairs(tops, edges, baseline=zero, fill=True, color=f"C{lane}", linewidth=0)
+        axes.axhline(zero, color="0.75", linewidth=0.6)
+    axes.set_yticks(range(len(lanes)), names, **AS_TYPED)
+    axes.set(xlim=(edges[0], edges[-1]), ylim=(len(lanes) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 1.2, 3, 6, 10] if edges[-1] > 120 else [1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _place: _clock(seconds)))
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _shown_spans(windows: list[Record]) -> np.ndarray:
+    """[windows, 2]. Two that overlap meet in the middle of what they share."""
+    spans = np.array([(window["start"], window["end"]) for window in windows])
+    for earlier, later in itertools.pairwise(spans):
+        if later[0] < earlier[1]:
+            earlier[1] = later[0] = (later[0] + earlier[1]) / 2
+    return spans
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds, 2), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    text = f"{seconds:05.2f}".rstrip("0").rstrip(".")
+    return f"{hours}:{minutes:02}:{text}" if hours else f"{minutes}:{text}"
+
+
+def _shortened(name: str, limit: int = MAX_NAME) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"
+
+
+def draw_confusion(confusion: Any, labels: Sequence[str]) -> Figure:
+    """`confusion` counts rows, [true class, predicted class]. A cell's shade is its share of its true class."""
+    counts = np.asarray(confusion)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    inches = min(3 + 0.3 * len(labels), 14)
+    figure = Figure((inches, inches), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    axes.set(xlabel="predicted class", ylabel="true class")
+    if len(labels) <= MAX_NAMED_CLASSES:
+        names = [_shortened(label) for label in labels]
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", **AS_TYPED)
+        axes.set_yticks(range(len(names)), names, **AS_TYPED)
+    if len(labels) <= MAX_COUNTED_CLASSES:
+        for true, predicted in np.argwhere(counts):
+            colour = "white" if shares[true, predicted] > 0.5 else "black"
+            axes.text(predicted, true, str(counts[true, predicted]), color=colour, ha="center", va="center")
+    return figure

@@ -1,0 +1,63 @@
+"""A trained task's answers for new files, whole or window by window."""
+
+import heapq
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..batch import ClipInfo
+from ..data.source import open_inputs
+from ..errors import SettingError, TvltError
+from .loading import Source, Weights, load
+from .results import Record, Results, collect, window_reading
+from .rows import Rows
+
+TOP_CLASSES = 3
+
+
+def predict(
+    run: Weights,
+    files: Source | Sequence[Source],
+    audio: Source | None = None,
+    text: str | None = None,
+    choices: Sequence[str] = (),
+    *,
+    windows: bool = False,
+    stride: float | None = None,
+    top: int = TOP_CLASSES,
+    **overrides: Any,
+) -> Results:
+    """What `tvlt-fast predict` does. `audio`, `text` and `choices` go with every file, as a question does.
+
+    With `windows`, each window has a row, with its `start` and `end`. A classifier's rows list their `top` classes.
+    """
+    if top < 1:
+        raise SettingError(f"top must be 1 or more, not {top}")
+    reading = window_reading(windows, stride)
+    loaded = load(run, overrides)
+    needs = loaded.task.needs
+    if text is not None and needs.sound and not (needs.text_columns or choices):
+        raise TvltError("this model listens and does not read: give --audio, not --text")
+    cells = {
+        "audio": audio and os.path.abspath(audio),
+        "text": None if choices else text,
+        "question": text,
+        "choices": list(choices),
+    }
+    manifests = open_inputs(files, {name: value for name, value in cells.items() if value})
+
+    def answers(rows: Rows) -> Iterator[tuple[ClipInfo, Record]]:
+        for clip, answer in loaded.task.predict(rows):
+            yield clip, _with_top_classes(answer, top)
+
+    return collect(loaded, manifests, answers, reading, with_times=windows)
+
+
+def _with_top_classes(answer: Record, count: int) -> Record:
+    """In place of every class's probability, of which there may be thousands."""
+    answer = dict(answer)
+    probabilities = answer.pop("probabilities", None)
+    if probabilities is not None:
+        best = heapq.nlargest(count, probabilities, key=probabilities.get)
+        answer["top"] = [{"label": label, "probability": probabilities[label]} for label in best]
+    return answer

@@ -1,0 +1,41 @@
+"""What the masked autoencoder makes of a clip."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..data.source import open_inputs
+from ..errors import DataError, WeightsError
+from ..ranks import Ranks
+from ..tasks.pretrain import MaskedAutoencoding, PretrainSettings
+from .loading import Loaded, Source, Weights, inferring, load
+from .rows import Reading, Rows
+
+
+def reconstruct(source: Weights, file: Source, **overrides: Any) -> Tensor:
+    """What `tvlt-fast reconstruct` draws, for the file's central window: uint8 [3, height, width]."""
+    loaded = load(source, overrides, encoder_only=True)
+    recipe = loaded.recipe
+    model = loaded.task.model
+    if not isinstance(recipe.task, PretrainSettings) or not _has_trained_decoder(loaded):
+        raise WeightsError(f"{loaded.name} has no trained decoder; reconstruct needs pretrained TVLT or MAE weights")
+    reading = Reading(frames_only=loaded.lacks_sound(("audio_embedding.", "decoder.")))
+    rows = Rows(loaded.task, recipe, open_inputs(file)[0], Ranks(loaded.device), reading)
+    with inferring(model, recipe, loaded.device):
+        batch = next(rows.clips(), None)
+        if batch is None:
+            raise DataError(": ".join(rows.skipped[0]))
+        return MaskedAutoencoding(model, recipe.task).draw(batch)
+
+
+def _has_trained_decoder(loaded: Loaded) -> bool:
+    """For the frames, at least."""
+    model = loaded.task.model
+    missing = [name for name in loaded.untrained if name.startswith("decoder.") and "audio" not in name]
+    was_idle = model.origin and model.origin.document.get("recipe", {}).get("reconstruction_weight") == 0
+    return model.decoder is not None and not was_idle and not any(map(_is_learned, missing))
+
+
+def _is_learned(name: str) -> bool:
+    """Image weights lack only the embeddings of time and modality, which start near zero."""
+    return name.startswith("decoder.transformer") or name.endswith(("weight", "bias"))

@@ -1,0 +1,56 @@
+"""What `predict`, `embed` and `search` share: going through new files, and saying which clip each answer is about."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..batch import ClipInfo
+from ..data.manifest import Manifest
+from ..errors import SettingError
+from ..ranks import Ranks
+from .loading import Loaded, inferring
+from .rows import Reading, Rows
+
+MIN_STRIDE = 0.01  # seconds
+TIME_DIGITS = 6  # finer than a sample
+
+Record = dict[str, Any]
+Answers = Callable[[Rows], Iterable[tuple[ClipInfo, Record]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    rows: list[Record]  # each starts with its file
+    skipped: list[tuple[str, str]]  # each row or window that could not be read: its file, and why
+
+
+def window_reading(windows: bool, stride: float | None) -> Reading:
+    if stride is not None and not windows:
+        raise SettingError("a stride is the step between windows, so it needs --windows")
+    if stride is not None and not MIN_STRIDE <= stride < math.inf:
+        raise SettingError(f"stride must be {MIN_STRIDE} seconds or more, not {stride}")
+    return Reading(each_window=windows, stride=stride)
+
+
+def collect(loaded: Loaded, manifests: list[Manifest], answers: Answers, reading: Reading, with_times: bool) -> Results:
+    """In the order of the manifests' rows, and then of time."""
+    results = Results([], [])
+    with inferring(loaded.task.model, loaded.recipe, loaded.device):
+        for manifest in manifests:
+            rows = Rows(loaded.task, loaded.recipe, manifest, Ranks(loaded.device), reading)
+            by_row: dict[int, list[Record]] = {}
+            for clip, answer in answers(rows):
+                times = _times(manifest, clip) if with_times else {}
+                by_row.setdefault(clip.row, []).append(times | answer)
+            for row in sorted(by_row):
+                place = manifest.describe(row)
+                results.rows.extend(place | record for record in by_row[row])
+            results.skipped.extend(rows.skipped)
+    return results
+
+
+def _times(manifest: Manifest, clip: ClipInfo) -> Record:
+    """In the source video, for prepared shards too."""
+    start, end = (round(manifest.source_time(clip.row, time), TIME_DIGITS) for time in clip.window)
+    return {"start": start, "end": end}
