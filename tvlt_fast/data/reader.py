@@ -26,8 +26,8 @@ MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is de
 def open_row(manifest: Manifest, row: int, verify_all: bool = False, allow_audio_file: bool = False) -> OpenSegment:
     """A stored row's checksums are verified as it is read, or with `verify_all`, at once."""
     checksums = stored_checksums(manifest, row)
-    wanted = manifest.segment(row)
-    return OpenSegment(wanted, allow_audio_file) if checksums is None else CheckedSegment(wanted, checksums, verify_all)
+    wanted = dataclasses.replace(manifest.segment(row), allow_audio_file=allow_audio_file)
+    return OpenSegment(wanted) if checksums is None else CheckedSegment(wanted, checksums, verify_all)
 
 
 def frame_times_of(segment: OpenSegment, start: float, end: float, settings: ClipSettings) -> list[float]:

@@ -34,6 +34,7 @@ class Segment:
     start: float = 0.0
     end: float | None = None
     stored: Stored | None = None
+    allow_audio_file: bool = False  # `video` may then be sound with no picture
 
 
 class OpenSegment:
@@ -41,13 +42,13 @@ class OpenSegment:
 
     has_picture = True
 
-    def __init__(self, segment: Segment, allow_audio_file: bool = False) -> None:
+    def __init__(self, segment: Segment) -> None:
         self._stored = stored = segment.stored
         with contextlib.ExitStack() as files:
             self.picture = files.enter_context(
                 Container(segment.video, (stored.offset, stored.size) if stored else None)
             )
-            if allow_audio_file and self.picture.audio and not self.picture.video:
+            if segment.allow_audio_file and self.picture.audio and not self.picture.video:
                 self.has_picture = False
             else:
                 require_video(self.picture)
