@@ -7,7 +7,8 @@ import pytest
 
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.process import limit_host_threads
+from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch
 from tvlt_kernels import use_backend
 
@@ -26,15 +27,16 @@ def test_step(timed, name, contender):
         BATCHES[name.removesuffix("-tiny")],
         itertools.count(),
     )
+    limit_host_threads(DEVICE)
     stepper, batch = (
-        Stepper(recipe.build_task(), recipe.training, Ranks(DEVICE)),
+        Trainer(recipe.build_task(), recipe.training, Ranks(DEVICE)),
         full_batch(recipe.clips, count, DEVICE),
     )
     if contender != "tvlt-fast":
         pad_and_compile(stepper.task.model)
     with use_backend("auto" if contender == "tvlt-fast" else "reference"):
         timed(
-            lambda: stepper.step(next(numbers), [batch]),
+            lambda: stepper.train_step(next(numbers), [batch]),
             f"pretraining: {name}",
             contender,
             items=(count, "clips"),

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.process import limit_host_threads
+from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import synthetic_batch
 from tvlt_kernels.backend.measure import synchronised_clock
 
@@ -40,13 +41,14 @@ class Workload:
         longest = self.mel_frames // 16
         return (16 * torch.linspace(min(11, longest // 2), longest, self.batch).round().long()).tolist()
 
-    def stepper(self, device: torch.device, recipe_name: str = "pretrain") -> Stepper:
+    def stepper(self, device: torch.device, recipe_name: str = "pretrain") -> Trainer:
         fields = {"init": "", "audio_patch": self.audio_patch, "precision": "bf16"} | self.sizes
         if self.encoder_only:
             recipe = Recipe.load("sentiment", **fields | {"decoder_depth": 0})
         else:
             recipe = Recipe.load(recipe_name, **fields)
-        return Stepper(recipe.build_task(), recipe.training, Ranks(device))
+        limit_host_threads(device)
+        return Trainer(recipe.build_task(), recipe.training, Ranks(device))
 
     def our_step(self, device: torch.device, recipe_name: str = "pretrain") -> Callable[[], Tensor]:
         """The trainer's own step, from uint8 frames and waveforms: log-Mel, masks, both passes and AdamW."""
@@ -55,7 +57,7 @@ class Workload:
         batch = synthetic_batch(self.mel_lengths, self.frames, device)
 
         def step() -> Tensor:
-            stepper.step(next(numbers), [batch])
+            stepper.train_step(next(numbers), [batch])
             return stepper.sums
 
         return step

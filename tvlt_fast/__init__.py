@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .batch import Batch, Needs
     from .data.dataset import ClipDataset, collate
     from .dropin.accelerate import accelerate, accelerated_modules, acceleration_report, restore
     from .dropin.features import hugging_face_audio_features
@@ -16,14 +17,22 @@ if TYPE_CHECKING:
     from .inference.reconstruct import reconstruct
     from .inference.search import search
     from .media.clip import Clip, load_clip, load_waveform
+    from .models.base import Model
     from .models.export import export
     from .models.tvlt import Tvlt, TvltConfig
+    from .recipes.registry import register_model, register_task
+    from .settings import Settings, setting
+    from .training.launch import train
 
 __all__ = [
+    "Batch",
     "Clip",
     "ClipDataset",
     "MediaError",
+    "Model",
+    "Needs",
     "Predictor",
+    "Settings",
     "Tvlt",
     "TvltConfig",
     "TvltError",
@@ -42,12 +51,21 @@ __all__ = [
     "load_waveform",
     "predict",
     "reconstruct",
+    "register_model",
+    "register_task",
     "restore",
     "search",
+    "setting",
+    "train",
 ]
 
 # Imported on first use: the model then needs no media library, and reading a clip no model.
 _MODULES = {
+    "batch": ("Batch", "Needs"),
+    "models.base": ("Model",),
+    "recipes.registry": ("register_model", "register_task"),
+    "settings": ("Settings", "setting"),
+    "training.launch": ("train",),
     "data.dataset": ("ClipDataset", "collate"),
     "dropin.accelerate": ("accelerate", "accelerated_modules", "acceleration_report", "restore"),
     "dropin.features": ("hugging_face_audio_features",),

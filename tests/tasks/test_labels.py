@@ -4,13 +4,13 @@ import pytest
 
 from tvlt_fast.errors import SettingError
 from tvlt_fast.tasks import TASKS
-from tvlt_fast.tasks.classify import ClassLabels
+from tvlt_fast.tasks.classify import ClassifySettings, ClassLabels
 from tvlt_fast.tasks.labels import read_labels
-from tvlt_fast.tasks.supervised import BadLabel, LabelSettings
+from tvlt_fast.tasks.supervised import BadLabel
 
 
 def labels_of(*cells):
-    return TASKS["classify"].labels_of(LabelSettings(), [{"label": cell} for cell in cells])
+    return TASKS["classify"].labels_of(ClassifySettings(), [{"label": cell} for cell in cells])
 
 
 @pytest.mark.parametrize(

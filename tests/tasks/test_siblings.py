@@ -26,7 +26,7 @@ from tvlt_fast.tasks import ordering
 from tvlt_fast.tasks.contrast import multiple_instance_contrast, paired_contrast
 from tvlt_fast.tasks.guided_masks import choose_masked
 from tvlt_fast.tasks.reserve_scripts import Planner
-from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch, labelled_rows
 from tvlt_kernels import use_backend
 
@@ -159,8 +159,8 @@ def awkward_batch(name, device=CPU):
 @pytest.mark.parametrize("name", [name for name in RECIPES if name.endswith("tiny")])
 def test_every_recipe_takes_awkward_clips_in_bf16_with_recomputation(name):
     recipe = Recipe.load(name, precision="bf16", recompute=True)
-    stepper = Stepper(task := recipe.build_task(labelled_rows(3)), recipe.training, Ranks(DEVICE))
-    assert math.isfinite(task.means_of(stepper.sums, stepper.step(0, [awkward_batch(name, DEVICE)]))["loss"])
+    stepper = Trainer(task := recipe.build_task(labelled_rows(3)), recipe.training, Ranks(DEVICE))
+    assert math.isfinite(task.means_of(stepper.sums, stepper.train_step(0, [awkward_batch(name, DEVICE)]))["loss"])
     assert not stepper.bad_steps.any()
 
 
@@ -238,7 +238,7 @@ def test_contrastive_recipes_refuse_accumulation(clips, tmp_path):
 
 def test_a_bad_step_leaves_the_batch_norms_as_they_were():
     recipe = Recipe.load("vatt-tiny")
-    stepper = Stepper(task := recipe.build_task(), recipe.training, ALONE)
+    stepper = Trainer(task := recipe.build_task(), recipe.training, ALONE)
     task.model.video.aggregate.data.fill_(torch.nan)
-    stepper.step(0, [full_batch(recipe.clips, 2, CPU)])
+    stepper.train_step(0, [full_batch(recipe.clips, 2, CPU)])
     assert all(each.isfinite().all() for each in task.model.buffers())

@@ -14,7 +14,7 @@ from tvlt_fast.data import reader
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.models.weights import checkpoints_of
 from tvlt_fast.training import checkpoints, logs, loop
-from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.step import Trainer
 
 RUN = {"steps": 6, "save_every": 4}
 
@@ -61,10 +61,10 @@ def fail():
     ("owner", "name", "number", "action", "step"),
     [
         (reader.Reader, "_collate", 4, terminate_and_hang, 2),  # the first call checks the validation rows
-        (Stepper, "accumulate", 3, terminate_and_hang, 2),
+        (Trainer, "accumulate", 3, terminate_and_hang, 2),
         (loop, "score", 1, terminate_and_hang, 4),
         (loop, "score", 2, terminate_and_hang, 6),
-        (Stepper, "finish", 3, terminate, 3),
+        (Trainer, "finish", 3, terminate, 3),
         (logs.Logs, "metrics", 3, terminate, 3),
         (checkpoints, "write_state", 1, terminate, 4),
     ],
@@ -81,7 +81,7 @@ def test_a_signal_anywhere_saves_the_last_whole_step(
     assert (tmp_path / "best").readlink() == (undisturbed / "best").readlink()
 
 
-@pytest.mark.parametrize(("owner", "name", "number", "step"), [(Stepper, "accumulate", 3, 2), (loop, "score", 1, 4)])
+@pytest.mark.parametrize(("owner", "name", "number", "step"), [(Trainer, "accumulate", 3, 2), (loop, "score", 1, 4)])
 def test_even_an_unforeseen_error_saves(clips, undisturbed, tmp_path, monkeypatch, owner, name, number, step):
     on_call(monkeypatch, owner, name, number, fail)
     with pytest.raises(ZeroDivisionError):
@@ -113,7 +113,7 @@ def test_a_dropped_step_leaves_no_trace_in_the_batch_norms(clips, tmp_path, monk
 def test_data_that_vanishes_costs_no_step(clips, undisturbed, tmp_path, monkeypatch):
     folder = shutil.copytree(clips.parent, tmp_path / "data")
     arguments = train_arguments(folder / clips.name, tmp_path / "run", **RUN)
-    on_call(monkeypatch, Stepper, "finish", 3, lambda: folder.rename(tmp_path / "away"))
+    on_call(monkeypatch, Trainer, "finish", 3, lambda: folder.rename(tmp_path / "away"))
     said = cli(*arguments, status=1).stderr
     assert "rows tried are unreadable" in said
     assert "The run is saved up to step 3" in said
@@ -140,7 +140,7 @@ def test_a_full_disk_under_tensorboard_gets_a_message(clips, tmp_path, monkeypat
         events.unlink()
         events.symlink_to("/dev/full")
 
-    on_call(monkeypatch, Stepper, "finish", 3, fill_up)
+    on_call(monkeypatch, Trainer, "finish", 3, fill_up)
     assert "No space left on device" in cli(*train_arguments(clips, tmp_path, **RUN), status=1).stderr
     assert saved_steps(tmp_path) == [3]
 

@@ -14,9 +14,10 @@ from tvlt_fast.errors import RunError
 from tvlt_fast.models.patches import Patches
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.presets import RECIPES
-from tvlt_fast.recipes.recipe import Recipe, TrainSettings
+from tvlt_fast.recipes.recipe import Recipe
+from tvlt_fast.recipes.training_settings import TrainSettings
 from tvlt_fast.tasks import masks
-from tvlt_fast.training.step import Stepper
+from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch, labelled_rows, synthetic_batch
 from tvlt_kernels import use_backend
 
@@ -26,11 +27,11 @@ CPU = torch.device("cpu")
 def stepper(device=CPU, name="pretrain-tiny", **fields):
     torch.manual_seed(0)
     recipe = Recipe.load(name, **(QUICK if name.endswith("tiny") else {"init": ""}) | fields)
-    return Stepper(recipe.build_task(), recipe.training, Ranks(device))
+    return Trainer(recipe.build_task(), recipe.training, Ranks(device))
 
 
 def run(stepper, batches, number=0):
-    return stepper.task.means_of(stepper.sums, stepper.step(number, batches))
+    return stepper.task.means_of(stepper.sums, stepper.train_step(number, batches))
 
 
 def gradients(stepper):
@@ -166,13 +167,13 @@ def test_a_step_reads_nothing_back_from_the_device(monkeypatch, name, fields):
         monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: mock.MagicMock())
         monkeypatch.setattr("tvlt_fast.training.step.autocast", lambda *_: torch.autocast("cpu", enabled=False))
         monkeypatch.setattr(torch, "autocast", lambda *_, autocast=torch.autocast, **__: autocast("cpu", enabled=False))
-    trained = Stepper(recipe.build_task(labelled_rows(3)), recipe.training, Ranks(device))
+    trained = Trainer(recipe.build_task(labelled_rows(3)), recipe.training, Ranks(device))
     with use_backend("kernel"):
-        trained.step(0, [batch])
+        trained.train_step(0, [batch])
         if HAS_GPU:
             torch.cuda.set_sync_debug_mode("error")
         try:
-            assert trained.step(1, [batch]).is_cpu
+            assert trained.train_step(1, [batch]).is_cpu
         finally:
             if HAS_GPU:
                 torch.cuda.set_sync_debug_mode("default")

@@ -59,7 +59,7 @@ def test_the_run_carries_on_with_its_optimiser(tmp_path, precision):
     said = cli(*copy_of(RUN, tmp_path, precision=precision), "--data", videos)
     assert "Carrying on from step 1" in said.stderr
     assert [step for step, *_ in losses(tmp_path / "run")] == [1, 2]
-    assert checkpoints.read_optimiser(checkpoints_of(tmp_path / "run")[-1])["cls_token/step"] == 2
+    assert checkpoints.read_optimizer(checkpoints_of(tmp_path / "run")[-1])["cls_token/step"] == 2
 
 
 def test_a_version_1_run_knows_a_folder_that_is_now_read_differently(tmp_path):

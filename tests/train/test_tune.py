@@ -24,7 +24,7 @@ def test_the_smallest_fast_micro_batch_that_fits_is_remembered(monkeypatch, tmp_
         card.clock += max(card.peak, 24)
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(micro_batch, "Stepper", lambda *_: SimpleNamespace(step=step))
+    monkeypatch.setattr(micro_batch, "Trainer", lambda *_: SimpleNamespace(train_step=step))
     monkeypatch.setattr(micro_batch, "full_batch", lambda _settings, count, *_: count)
     monkeypatch.setattr(micro_batch, "time", SimpleNamespace(perf_counter=lambda: card.clock))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))

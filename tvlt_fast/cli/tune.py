@@ -11,11 +11,11 @@ from ..recipes.recipe import Recipe
 from ..training import micro_batch
 from ..training.synthetic import labelled_rows
 from .doctor import dtype_option, print_choices
-from .options import given, recipe_options
+from .options import RecipeCommand, given, recipe_options
 from .printing import print_table
 
 
-@click.command("tune")
+@click.command("tune", cls=RecipeCommand)
 @click.argument("recipe", default="pretrain")
 @dtype_option
 @recipe_options()

@@ -1,7 +1,9 @@
 """Dividing rows into training and held-out ones that never share a video, however its path is spelled."""
 
+import collections
 import functools
 import os
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -49,10 +51,18 @@ def _as_utf8(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def assign_splits(manifest: Manifest, videos: pa.DictionaryArray, share: float, seed: int) -> pa.Array:
-    """Each row's split. Without a `split` column, `share` of the `videos` is held out, rounded down."""
+def assign_splits(
+    manifest: Manifest, videos: pa.DictionaryArray, share: float, seed: int, classes: Iterable[list[str]] | None = None
+) -> pa.Array:
+    """Each row's split. Without a `split` column, `share` of the `videos` is held out, rounded down.
+
+    Given each row's `classes`, that share of every class is.
+    """
     if not manifest.has("split"):
-        return pc.if_else(pa.array(draw_hold_out(videos, share, seed)), "val", "train")
+        is_held_out = draw_hold_out(videos, share, seed)
+        if classes is not None and is_held_out.any():
+            is_held_out = _stratified_hold_out(videos, classes, share, seed)
+        return pc.if_else(pa.array(is_held_out), "val", "train")
     splits = manifest.table["split"].combine_chunks()
     is_training = pc.equal(splits, "train")
     if not pc.any(is_training).as_py():
@@ -71,6 +81,33 @@ def draw_hold_out(videos: pa.DictionaryArray, share: float, seed: int) -> np.nda
         return np.zeros(len(videos), bool)
     chosen = np.random.default_rng(seed).choice(len(videos.dictionary), count, replace=False)
     return np.isin(videos.indices.to_numpy(), chosen)
+
+
+def _stratified_hold_out(
+    videos: pa.DictionaryArray, classes: Iterable[list[str]], share: float, seed: int
+) -> np.ndarray:
+    """Every class gives at least one video, unless that would leave it or another with none to train on."""
+    row_videos = videos.indices.to_numpy()
+    classes_in: dict[int, set[str]] = collections.defaultdict(set)
+    for video, names in zip(row_videos.tolist(), classes, strict=True):
+        classes_in[video].update(names or [""])
+    members: dict[str, list[int]] = collections.defaultdict(list)
+    for video in np.random.default_rng(seed).permutation(list(classes_in)).tolist():
+        for name in classes_in[video]:
+            members[name].append(video)
+    share = min(share, MAX_HELD_OUT_VIDEOS / len(classes_in))
+    held_out: set[int] = set()
+    taken: collections.Counter[str] = collections.Counter()
+    # The rarest first, since their videos also count towards the commoner classes that they show.
+    for name in sorted(members, key=lambda name: (len(members[name]), name)):
+        wanted = max(round(share * len(members[name])), 1)
+        for video in members[name]:
+            if taken[name] >= wanted:
+                break
+            if video not in held_out and all(taken[other] + 1 < len(members[other]) for other in classes_in[video]):
+                held_out.add(video)
+                taken.update(classes_in[video])
+    return np.isin(row_videos, list(held_out))
 
 
 def rows_of_split(manifest: Manifest, split: str | None) -> tuple[str, Manifest]:

@@ -26,6 +26,8 @@ class Scores:
     pictures: dict[str, Tensor]
     split: str = "val"  # or "test", "train" or "all"
     training_rows: int | None = 0  # how many of the rows show a video that the run trained on; None if unknown
+    per_class: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each one's label, support and metrics
+    confusion: Tensor | None = None  # counts of rows, by their true class and then their predicted one
 
 
 def score(
@@ -39,7 +41,15 @@ def score(
     skipped = [failure for part in ranks.gather(rows.skipped) for failure in part]
     if len(skipped) == len(manifest):
         raise DataError(f"{manifest.name}: no row to be scored is readable, such as {': '.join(skipped[0])}")
-    return Scores(evaluation.metrics, len(manifest) - len(skipped), skipped, evaluation.submission, pictures)
+    return Scores(
+        evaluation.metrics,
+        len(manifest) - len(skipped),
+        skipped,
+        evaluation.submission,
+        pictures,
+        per_class=evaluation.per_class,
+        confusion=evaluation.confusion,
+    )
 
 
 def evaluate(run: Weights, data: Source, split: str | None = None, **overrides: Any) -> Scores:

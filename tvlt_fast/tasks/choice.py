@@ -28,6 +28,8 @@ class ChoiceSettings(Settings):
 
 
 class ChoiceLabels(LabelScheme):
+    metric = "accuracy"
+
     def __init__(self, shared_choices: list[str] | None = None) -> None:
         self.shared_choices = shared_choices
 

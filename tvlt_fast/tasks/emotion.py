@@ -8,8 +8,17 @@ from torch import Tensor
 
 from ..batch import Cells, ClipSettings
 from ..models.base import Model
-from ..settings import Settings
-from .supervised import BadLabel, LabelScheme, cell, checked_labels, listed, number, supervised_task
+from .supervised import (
+    BadLabel,
+    LabelScheme,
+    ModalitySettings,
+    cell,
+    checked_labels,
+    listed,
+    needs_for,
+    number,
+    supervised_task,
+)
 from .task import Answer, Task, TaskSpec
 
 NAMES = {  # in the order of the authors' released head
@@ -26,6 +35,8 @@ _OUTCOMES = {"tp": (True, True), "fn": (True, False), "fp": (False, True), "tn":
 
 
 class EmotionLabels(LabelScheme):
+    metric = "f1"
+
     def target(self, cells: Cells) -> Tensor:
         """From six columns of intensities, where above zero is present; or from names in `label`."""
         cells = {name.removesuffix("_score"): value for name, value in cells.items()}
@@ -60,9 +71,9 @@ class EmotionLabels(LabelScheme):
         return {"label": present or "neutral"} | dict(zip(NAMES, logits.sigmoid().tolist(), strict=True))
 
 
-def build(model: Model, _settings: Settings, _clips: ClipSettings) -> Task:
+def build(model: Model, settings: ModalitySettings, _clips: ClipSettings) -> Task:
     checked_labels(model, "emotion", LABELS)
-    return supervised_task(model, EmotionLabels())
+    return supervised_task(model, EmotionLabels(), needs_for(model, settings.modality))
 
 
-SPEC = TaskSpec(build, labels_of=lambda _settings, _rows: list(LABELS))
+SPEC = TaskSpec(build, ModalitySettings, labels_of=lambda _settings, _rows: list(LABELS))

@@ -14,6 +14,8 @@ from .task import Answer, Evaluation, Evaluator, Rows, Task, TaskSpec
 class RecallEvaluator(Evaluator):
     """Validates by the loss and scores by recall, which costs far more. Predictions are those of `predictor`."""
 
+    metric = "matching_accuracy"  # where the task has such a term
+
     def __init__(self, ranker: Ranker, predictor: Evaluator | None = None) -> None:
         self.ranker = ranker
         self.predictor = predictor or Evaluator()

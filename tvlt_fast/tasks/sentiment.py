@@ -6,14 +6,15 @@ from torch import Tensor
 
 from ..batch import Cells, ClipSettings
 from ..models.base import Model
-from ..settings import Settings
-from .supervised import LabelScheme, checked_labels, number, supervised_task
+from .supervised import LabelScheme, ModalitySettings, checked_labels, needs_for, number, supervised_task
 from .task import Answer, Task, TaskSpec
 
 LABELS = ["sentiment"]
 
 
 class SentimentLabels(LabelScheme):
+    metric = "a2"
+
     def target(self, cells: Cells) -> Tensor:
         return torch.tensor([number(cells, "sentiment", "sentiment_score", "label")])
 
@@ -30,9 +31,9 @@ class SentimentLabels(LabelScheme):
         return {"label": "positive" if logits >= 0 else "negative", "sentiment": logits.item()}
 
 
-def build(model: Model, _settings: Settings, _clips: ClipSettings) -> Task:
+def build(model: Model, settings: ModalitySettings, _clips: ClipSettings) -> Task:
     checked_labels(model, "sentiment", LABELS)
-    return supervised_task(model, SentimentLabels())
+    return supervised_task(model, SentimentLabels(), needs_for(model, settings.modality))
 
 
-SPEC = TaskSpec(build, labels_of=lambda _settings, _rows: list(LABELS))
+SPEC = TaskSpec(build, ModalitySettings, labels_of=lambda _settings, _rows: list(LABELS))

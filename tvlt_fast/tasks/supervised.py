@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import tvlt_kernels as ops
 
 from ..batch import Batch, Cells, ClipInfo, Needs
-from ..errors import WeightsError
+from ..errors import SettingError, WeightsError
 from ..models.base import Model
+from ..models.tvlt import Tvlt
 from ..ranks import Ranks
 from ..settings import Settings, setting
 from .inputs import classifier_logits, needs_of
@@ -36,10 +38,17 @@ class LabelSettings(Settings):
     labels_file: str = setting("", "JSON that lists the labels, or maps them to or from indices")
 
 
+@dataclasses.dataclass(frozen=True)
+class ModalitySettings(Settings):
+    modality: str = setting("both", "train or score on video or sound alone", choices=("both", "video", "audio"))
+
+
 class LabelScheme(abc.ABC):
     """One kind of label: how it is read from a row, trained on, scored and predicted. It knows no model."""
 
     scores_unlabelled = False  # whether a row without a label may be scored, for a submission
+    metric = "loss"  # see `Evaluator`
+    summarises = False  # whether all rows' logits are kept for `summary`
 
     @abc.abstractmethod
     def target(self, cells: Cells) -> Tensor:
@@ -59,6 +68,10 @@ class LabelScheme(abc.ABC):
     def metrics(self, means: dict[str, float]) -> dict[str, float]:
         """From the means of what `row_metrics` gave."""
         return means
+
+    def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
+        """What is no mean over the rows, from all of them at once."""
+        raise NotImplementedError
 
     def submitted(self, logits: Tensor, cells: Cells) -> Answer | None:
         return None
@@ -83,6 +96,7 @@ class LabelEvaluator(Evaluator):
     def __init__(self, logits: Logits, scheme: LabelScheme) -> None:
         self.logits = logits
         self.scheme = scheme
+        self.metric = scheme.metric
 
     def check_rows(self, rows: Iterable[Cells], training: bool) -> Iterator[str | None]:
         for cells in rows:
@@ -96,6 +110,7 @@ class LabelEvaluator(Evaluator):
     def validate(self, task: Task, rows: Rows) -> Evaluation:
         records: list[dict[str, float]] = []
         answers: list[Answer] = []
+        pairs: list[tuple[np.ndarray, np.ndarray]] = []  # arrays, as a tensor would travel with its whole storage
         for clip, logits in rows.averaged(self.logits):
             answers += filter(None, [self.scheme.submitted(logits, clip.cells)])
             try:
@@ -104,9 +119,18 @@ class LabelEvaluator(Evaluator):
                 continue
             loss = self.scheme.loss(logits[None], target[None]).item()
             records.append({"loss": loss} | self.scheme.row_metrics(logits, target))
+            if self.scheme.summarises:
+                pairs.append((logits.numpy(), target.numpy()))
         submission = [answer for part in rows.ranks.gather(answers) for answer in part]
         means = gather_means(records, rows.ranks)
-        return Evaluation(self.scheme.metrics(means) if means else {}, submission)
+        if not means:
+            return Evaluation({}, submission)
+        summary = Evaluation({})
+        if self.scheme.summarises:
+            pairs = [pair for part in rows.ranks.gather(pairs) for pair in part]
+            all_logits, targets = (torch.from_numpy(np.stack(column)) for column in zip(*pairs, strict=True))
+            summary = self.scheme.summary(all_logits, targets)
+        return dataclasses.replace(summary, metrics=self.scheme.metrics(means) | summary.metrics, submission=submission)
 
     def predict(self, rows: Rows) -> Iterator[tuple[ClipInfo, Answer]]:
         return ((clip, self.scheme.answer(logits, clip.cells)) for clip, logits in rows.averaged(self.logits))
@@ -117,6 +141,17 @@ def supervised_task(model: Model, scheme: LabelScheme, needs: Needs | None = Non
     logits = functools.partial(classifier_logits, model)
     evaluator = LabelEvaluator(logits, scheme)
     return Task(model, [LabelLoss(logits, scheme)], evaluator, needs or needs_of(model), idle_parts=("matching_head.",))
+
+
+def needs_for(model: Model, modality: str) -> Needs:
+    """The other modality is not even decoded."""
+    if modality == "video":
+        return Needs(sound=False)
+    if modality == "both":
+        return needs_of(model)
+    if not (isinstance(model, Tvlt) and model.reads_sound):
+        raise SettingError("only a TVLT that reads sound can run on modality audio alone")
+    return Needs(frames=False, sound_required=True)
 
 
 def checked_labels(model: Model, task_name: str, fixed: Sequence[str] = ()) -> list[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -42,6 +42,10 @@ class Objective:
     loss_weights: dict[str, float]  # by term; 0 for one that is only reported
     contrasts_clips = False  # each clip's loss depends on all the others of its step
 
+    def for_rows(self, rows: Callable[[], Iterable[Cells]]) -> Self:
+        """The objective to train with, for one that depends on all the training rows, as class weights do."""
+        return self
+
     def counts(self, batch: Batch) -> dict[str, int]:
         """How many items each term sums over: by default, one a clip. It must not read the batch's tensors."""
         return dict.fromkeys(self.loss_weights, len(batch.clips))
@@ -62,10 +66,14 @@ class Objective:
 class Evaluation:
     metrics: dict[str, float]
     submission: list[Answer] = dataclasses.field(default_factory=list)  # for an evaluation server
+    per_class: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each one's label, support and metrics
+    confusion: Tensor | None = None  # counts of rows, by their true class and then their predicted one
 
 
 class Evaluator:
     """How a task is scored, and what it predicts. This one reports the objectives' own terms."""
+
+    metric = "loss"  # what `validate` gives that `best` follows; of any other than the loss, higher is better
 
     def check_rows(self, rows: Iterable[Cells], training: bool) -> Iterator[str | None]:
         """For each row, what is wrong with its labels. A task without labels need not look at any."""
@@ -96,7 +104,7 @@ class Task:
     model: Any
     objectives: Sequence[Objective]
     evaluator: Evaluator = dataclasses.field(default_factory=Evaluator)
-    needs: Needs = dataclasses.field(default_factory=Needs)  # what the loader reads beside the frames
+    needs: Needs = dataclasses.field(default_factory=Needs)  # what the loader reads
     ranker: Ranker | None = None  # for `search`, if the task scores queries against clips
     idle_parts: tuple[str, ...] = ()  # prefixes of the parameters that it never uses, which weights may therefore lack
 
@@ -119,6 +127,9 @@ class Task:
     def counts_every_clip(self) -> bool:
         """Whether each term has one item a clip, so that its count is known without reading any file."""
         return all(type(objective).counts is Objective.counts for objective in self.objectives)
+
+    def for_rows(self, rows: Callable[[], Iterable[Cells]]) -> Self:
+        return dataclasses.replace(self, objectives=[objective.for_rows(rows) for objective in self.objectives])
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {term: count for objective in self.objectives for term, count in objective.counts(batch).items()}
@@ -161,6 +172,10 @@ def _no_labels(_settings: Any, _rows: Iterable[Cells]) -> list[str]:
     return []
 
 
+def _no_fields(_settings: Any, _rows: Iterable[Cells]) -> dict[str, Any]:
+    return {}
+
+
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
     """What a recipe needs to know of a task before there is a model."""
@@ -170,6 +185,9 @@ class TaskSpec:
     models: tuple[str, ...] = ("tvlt",)  # the first is the default
     # From the settings and the training rows, the names of the classifier's outputs.
     labels_of: Callable[[Any, Iterable[Cells]], list[str]] = _no_labels
+    classes_of: Callable[[Cells], list[str]] | None = None  # a row's, so that a hold-out can have them all
+    # From the settings and the rows, values for the fields that the user has not given.
+    fields_from: Callable[[Any, Iterable[Cells]], dict[str, Any]] = _no_fields
 
 
 def gather_means(records: list[dict[str, float]], ranks: Ranks) -> dict[str, float]:

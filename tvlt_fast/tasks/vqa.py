@@ -34,6 +34,7 @@ class VqaSettings(LabelSettings):
 
 class AnswerLabels(LabelScheme):
     scores_unlabelled = True
+    metric = "accuracy"
 
     def __init__(self, labels: list[str]) -> None:
         self.labels = labels

@@ -18,20 +18,20 @@ from ..checksums import STATE_FILE
 from ..errors import RunError
 from ..models import weights
 
-OPTIMISER_FILE = "optimiser.safetensors"
+OPTIMIZER_FILE = "optimiser.safetensors"
 BEST_LINK = "best"
 WEIGHT_FILES = (weights.TENSOR_FILE, weights.TOKENIZER_FILE, weights.CONFIG_FILE)
 
 logger = logging.getLogger("tvlt_fast")
 
 
-def save(run: Path, model: Any, recipe: dict[str, Any], optimiser: dict[str, Tensor], state: dict[str, Any]) -> Path:
+def save(run: Path, model: Any, recipe: dict[str, Any], optimizer: dict[str, Tensor], state: dict[str, Any]) -> Path:
     """`state` holds at least the step; it is stored with each file's checksum."""
     folder = run / weights.CHECKPOINTS / f"step-{state['step']:07}"
     folder.parent.mkdir(exist_ok=True)
     with files.atomically(folder) as partial:
         model.save_pretrained(partial, recipe=recipe)
-        weights.save_tensors(optimiser, partial / OPTIMISER_FILE)
+        weights.save_tensors(optimizer, partial / OPTIMIZER_FILE)
         crc32 = {path.name: checksums.crc32(path) for path in sorted(partial.iterdir())}
         write_state(partial, {"format_version": weights.FORMAT_VERSION, **state, "crc32": crc32})
     return folder
@@ -45,8 +45,8 @@ def read_state(folder: Path) -> dict[str, Any]:
     return json.loads((folder / STATE_FILE).read_bytes())
 
 
-def read_optimiser(folder: Path) -> dict[str, Tensor]:
-    return safetensors.torch.load_file(folder / OPTIMISER_FILE)
+def read_optimizer(folder: Path) -> dict[str, Tensor]:
+    return safetensors.torch.load_file(folder / OPTIMIZER_FILE)
 
 
 def latest_whole(run: Path) -> Path | None:
@@ -76,24 +76,34 @@ def readable_states(run: Path) -> dict[Path, dict[str, Any]]:
 
 
 def prune(run: Path, keep: int) -> None:
-    """Keep the latest few, and the one with the lowest validation loss, which `best` then links to.
+    """Keep the latest few, and the one that validates best, which `best` then links to.
 
-    Losses compare only on the same rows, so each earlier set of validation rows keeps its own best.
+    Scores compare only on the same rows, so each earlier set of validation rows keeps its own best.
     """
-    states = readable_states(run)
-    losses: dict[int, dict[Path, float]] = collections.defaultdict(dict)
-    for folder, state in states.items():
+    by_set: dict[int, dict[Path, dict[str, Any]]] = collections.defaultdict(dict)
+    for folder, state in readable_states(run).items():
         loss = state.get("validation_loss")
         if loss is not None and math.isfinite(loss):
-            losses[state.get("validation_set", 0)][folder] = loss
-    bests = [min(scored, key=scored.__getitem__) for _, scored in sorted(losses.items())]
+            by_set[state.get("validation_set", 0)][folder] = state
+    bests = [_best_of(states) for _, states in sorted(by_set.items())]
     if bests:
         _link_best(run, bests[-1])
     for folder in weights.checkpoints_of(run)[:-keep]:
-        has_other_files = bool(set(os.listdir(folder)) - {STATE_FILE, OPTIMISER_FILE, *WEIGHT_FILES})
+        has_other_files = bool(set(os.listdir(folder)) - {STATE_FILE, OPTIMIZER_FILE, *WEIGHT_FILES})
         if folder not in bests and not has_other_files:
             # Renamed first, so that a crash leaves no half of a checkpoint under its name.
             files.remove(folder.rename(folder.with_name(f".{folder.name}{files.PARTIAL}")))
+
+
+def _best_of(states: dict[Path, dict[str, Any]]) -> Path:
+    """By the task's metric if all have it, which those from before it was stored do not; then by the loss."""
+    all_have_metric = all(state.get("validation_metric") is not None for state in states.values())
+
+    def rank(folder: Path) -> tuple[float, float]:
+        state = states[folder]
+        return -state["validation_metric"] if all_have_metric else 0.0, state["validation_loss"]
+
+    return min(states, key=rank)
 
 
 def _link_best(run: Path, best: Path) -> None:

@@ -2,88 +2,165 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import signal
 from pathlib import Path
+from typing import Any
 
-import torch
+import safetensors.torch
 
 from .. import files
+from ..data.manifest import Manifest
 from ..data.shards import check_serves
 from ..data.source import open_source
-from ..errors import RunError
+from ..errors import RunError, SettingError
 from ..inference.rows import check_labels
+from ..models import weights
+from ..models.base import Model
+from ..models.catalogue import MODELS
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
-from . import run_folder
+from ..recipes.registry import register_model
+from ..tasks import TASKS, Task
+from . import process, run_folder
+from .logs import METRICS_FILE
 from .loop import Loop, Report, Stopped
 from .run_folder import RunFolder, Start
+from .step import Trainer
 from .unreadable import usable_for_validation
+
+MODEL_OBJECT = "(a model object)"  # as `init`
 
 logger = logging.getLogger("tvlt_fast")
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    step: int  # the last one that is saved
-    stopped_by: signal.Signals | None = None
+    run: Path
+    step: int
+    metrics: dict[str, Any]  # the last row of metrics.jsonl
 
 
 def train(
-    recipe: Recipe,
+    recipe: str | os.PathLike,
     data: str | os.PathLike,
-    run: str | os.PathLike,
+    out: str | os.PathLike,
+    *,
+    model: str | Model | None = None,
     report: Report = lambda row: None,
     accept_changed_data: bool = False,
+    **fields: Any,
 ) -> Outcome:
-    """What `tvlt-fast train` does: start a run, or carry on with it. The leader calls `report` after each step."""
+    """What `tvlt-fast train` does: start a run in `out`, or carry on with it. Keywords override the recipe's fields.
+
+    A `model` object is trained in place. The main rank calls `report` after each step. After Ctrl-C or SIGTERM the run
+    is saved, and then the signal has its usual effect.
+    """
+    fields = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in fields.items()}
+    if isinstance(model, str):
+        fields["model"] = model
+    elif model is not None:
+        fields |= _fields_for(model, fields)
+    chosen = Recipe.load(os.fspath(recipe), **fields)
+    run = Path(out).expanduser()
     try:
-        with init_distributed(recipe.training.device) as ranks, contextlib.ExitStack() as held:
-            if loop := _prepare(recipe, data, Path(run), ranks, held, accept_changed_data):
-                loop.run(report)
+        step = run_recipe(chosen, data, run, report, accept_changed_data, None if isinstance(model, str) else model)
     except Stopped as stop:
-        return Outcome(stop.step, stop.signal)
-    return Outcome(recipe.training.steps)
+        step = stop.step
+        signal.raise_signal(stop.signal)
+    rows = files.read_json_lines(run / METRICS_FILE)
+    return Outcome(run, step, rows[-1] if rows else {})
 
 
-def _prepare(
+def run_recipe(
     recipe: Recipe,
     data: str | os.PathLike,
     run: Path,
+    report: Report,
+    accept_changed_data: bool = False,
+    model: Model | None = None,
+) -> int:
+    """Returns the run's length in steps. Raises Stopped after a signal."""
+    with contextlib.ExitStack() as held:
+        ranks = held.enter_context(init_distributed(recipe.training.device))
+        held.enter_context(process.borrowed_for(ranks.device))
+        batch = recipe.training.batch
+        if batch < ranks.world_size:
+            raise RunError(f"batch is {batch}, which leaves some of the {ranks.world_size} ranks without a clip")
+        manifest = open_source(data)
+        check_serves(manifest, recipe.clips)
+        folder = RunFolder(run, recipe, manifest)
+
+        def claim() -> Start:
+            with run_folder.writing_to(run):
+                run_folder.refuse_foreign(run, data)
+                held.enter_context(files.exclusively(run, "training"))
+                return folder.claim(ranks, accept_changed_data)
+
+        start = ranks.on_main(claim)
+        recipe = recipe.with_fields(start.fields)
+        steps = recipe.training.steps
+        if start.is_finished:
+            logger.warning("%s has already finished its %d steps; raise --steps or --epochs to extend it", run, steps)
+            if model is not None:
+                _task_for(recipe, model, run, manifest)
+        else:
+            _build_loop(recipe, manifest, folder, start, ranks, model, held).run(report)
+        return steps
+
+
+def _build_loop(
+    recipe: Recipe,
+    manifest: Manifest,
+    folder: RunFolder,
+    start: Start,
     ranks: Ranks,
+    model: Model | None,
     held: contextlib.ExitStack,
-    accept_changed_data: bool,
-) -> Loop | None:
-    """None if the run has finished."""
+) -> Loop:
     settings = recipe.training
-    if settings.batch < ranks.world_size:
-        raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.world_size} ranks without a clip")
-    manifest = open_source(data)
-    check_serves(manifest, recipe.clips)
-    folder = RunFolder(run, recipe, manifest)
-
-    def claim() -> Start | None:
-        with run_folder.writing_to(run):
-            run_folder.refuse_foreign(run, data)
-            held.enter_context(files.exclusively(run, "training"))
-            return folder.claim(ranks.loader_workers(settings.workers), accept_changed_data)
-
-    start = ranks.on_main(claim)
-    if start is None:
-        logger.warning("%s has already finished its %d steps; raise --steps to extend it", run, settings.steps)
-        return None
     training = manifest.select(start.is_training)
     validation = manifest.select(start.is_validation)
     logger.info("%d rows to train on and %d held out, on %s", len(training), len(validation), ranks.device)
-    torch.manual_seed(settings.seed)  # every rank builds the same weights
-    if start.checkpoint:
-        task = recipe.load_task(start.checkpoint)
-    else:
-        labelled = training if manifest.has("split") else manifest  # a random hold-out could take a whole class
-        task = recipe.build_task(labelled.all_cells())
+    epochs = settings.steps * settings.batch / len(training)
+    logger.info("%d steps of %d clips, which is %.1f epochs", settings.steps, settings.batch, epochs)
+    process.seed_generators(settings.seed, ranks.device)
+    labelled = training if manifest.has("split") else manifest  # a random hold-out could take a whole class
+    task = _task_for(recipe, model, start.checkpoint, labelled)
     for rows in (training, validation):
         check_labels(task, rows, training=True)
+    task = task.for_rows(training.all_cells)
     sample = validation.sample(settings.validation_rows)
     can_validate = usable_for_validation(sample, task, recipe, ranks)
-    return Loop(recipe, task, ranks, folder, start, training, sample if can_validate else None)
+    held.callback(task.model.train, task.model.training)
+    trainer = held.enter_context(contextlib.closing(Trainer(task, settings, ranks)))
+    return Loop(recipe, trainer, folder, start, training, sample if can_validate else None)
+
+
+def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labelled: Manifest) -> Task:
+    if model is None:
+        return recipe.load_task(checkpoint) if checkpoint else recipe.build_task(labelled.all_cells())
+    if checkpoint:
+        try:
+            model.load_state_dict(safetensors.torch.load_file(checkpoint / weights.TENSOR_FILE))
+        except RuntimeError as error:
+            raise RunError(f"{checkpoint} holds another model than the one given; choose another out") from error
+        model.labels = json.loads((checkpoint / weights.CONFIG_FILE).read_bytes())["labels"]
+    labels = list(model.labels) or TASKS[recipe.task_name].labels_of(recipe.task, labelled.all_cells())
+    if labels and len(labels) != model.config.outputs:
+        raise SettingError(f"the task has {len(labels)} outputs, so build the model with labels={labels[:20]}")
+    model.labels = labels
+    return recipe.task_on(model)
+
+
+def _fields_for(model: Model, fields: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(model, Model):
+        raise SettingError(f"model must be a name or a tvlt_fast.Model, not a {type(model).__name__}")
+    if model.name not in MODELS:
+        register_model(type(model))
+    for name in ("init", *(field.name for field in dataclasses.fields(model.config_class))):
+        if name in fields:
+            raise SettingError(f"{name} cannot be given with a model object, which is trained as it is")
+    return {"model": model.name, "init": MODEL_OBJECT}

@@ -11,19 +11,22 @@ from tvlt_kernels import matmul_flops_per_second
 
 from ..batch import Batch
 from ..recipes.runtime import autocast
-from .step import Stepper
+from .step import Trainer
 
 
 class Meter:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._device = stepper, stepper.ranks.device
-        with autocast(stepper.settings.precision, self._device):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._device = trainer.ranks.device
+        with autocast(trainer.settings.precision, self._device):
             self._ceiling = matmul_flops_per_second(self._device)
         self.restart()
 
     def restart(self) -> None:
-        self._since, self._waited, self.steps = time.perf_counter(), 0.0, 0
-        self._stepper.take_flops()
+        self._since = time.perf_counter()
+        self._waited = 0.0
+        self.steps = 0
+        self._trainer.take_flops()
 
     @contextlib.contextmanager
     def waiting_for_data(self) -> Iterator[None]:
@@ -47,8 +50,8 @@ class Meter:
         else:
             peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
-            "clips_per_s": self.steps * self._stepper.settings.batch / seconds,
-            "flop_utilisation": self._stepper.take_flops() / seconds / self._ceiling,
+            "clips_per_s": self.steps * self._trainer.settings.batch / seconds,
+            "flop_utilisation": self._trainer.take_flops() / seconds / self._ceiling,  # MFU
             "data_wait_share": self._waited / seconds,
             "peak_gib": peak_bytes / 2**30,
         }

@@ -14,7 +14,8 @@ from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..recipes.runtime import micro_batch_file, micro_batch_for
 from ..tasks import Task
-from .step import Stepper
+from .process import limit_host_threads
+from .step import Trainer
 from .synthetic import full_batch
 
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -31,7 +32,8 @@ class Timing:
 def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     if not task.contrasts_clips:
         return micro_batch_for(recipe, task, ranks.device)
-    asked, share = recipe.training.micro_batch, -(-recipe.training.batch // ranks.world_size)
+    asked = recipe.training.micro_batch
+    share = -(-recipe.training.batch // ranks.world_size)
     if recipe.training.batch < 2:
         raise SettingError(f"{recipe.task_name} contrasts clips, so batch must be 2 or more")
     if 0 < asked < share:
@@ -44,28 +46,31 @@ def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
 
 def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells) -> Iterator[Timing]:
     """Full clips labelled as `example`, in ever larger micro-batches while they fit. This changes the weights."""
-    stepper, numbers = Stepper(task, recipe.training, Ranks(device)), itertools.count()
+    limit_host_threads(device)
+    trainer = Trainer(task, recipe.training, Ranks(device))
+    numbers = itertools.count()
     limit = USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
     for size in (size for size in SIZES if size <= recipe.training.batch):
         batch = full_batch(recipe.clips, size, device, example)
         try:
-            stepper.step(next(numbers), [batch])
+            trainer.train_step(next(numbers), [batch])
             torch.cuda.reset_peak_memory_stats(device)
             torch.cuda.synchronize(device)
             began = time.perf_counter()
-            stepper.step(next(numbers), [batch] * 4)
+            trainer.train_step(next(numbers), [batch] * 4)
             torch.cuda.synchronize(device)
         except OutOfMemory:
             return
-        if (peak := torch.cuda.max_memory_allocated(device)) > limit:
+        peak = torch.cuda.max_memory_allocated(device)
+        if peak > limit:
             return
         yield Timing(size, 4 * size / (time.perf_counter() - began), peak / 2**30)
 
 
 def remember_best(timings: list[Timing], recipe: Recipe, task: Task, device: torch.device) -> int:
     """The smallest within 2% of the fastest: beyond that, more clips cost memory and gain nothing."""
-    fastest = max(each.clips_per_s for each in timings)
-    best = min(each.micro_batch for each in timings if each.clips_per_s >= 0.98 * fastest)
+    fastest = max(timing.clips_per_s for timing in timings)
+    best = min(timing.micro_batch for timing in timings if timing.clips_per_s >= 0.98 * fastest)
     path = micro_batch_file(recipe, task, device)
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(path, f"{best}\n")

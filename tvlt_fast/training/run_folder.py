@@ -23,7 +23,8 @@ from ..errors import RunError
 from ..models import weights
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
-from . import checkpoints, mending
+from ..tasks import TASKS
+from . import checkpoints, defaults, mending
 from .checkpoints import BEST_LINK, WEIGHT_FILES
 from .logs import BOARD_FOLDER, METRICS_FILE, SKIPPED_FILE
 
@@ -43,6 +44,8 @@ class Start:
     is_training: np.ndarray  # a flag for each row of the data
     is_validation: np.ndarray
     validation_set: int  # how often the validation rows have changed
+    is_finished: bool
+    fields: dict[str, Any]  # the recipe's, with those that follow the data
 
 
 def refuse_foreign(run: Path, data: str | os.PathLike) -> None:
@@ -61,16 +64,16 @@ def refuse_foreign(run: Path, data: str | os.PathLike) -> None:
 
 
 class RunFolder:
-    """The leader's, while it holds the lock. `claim` only checks; `commit` writes, once nothing else objects."""
+    """The main rank's, while it holds the lock. `claim` only checks; `commit` writes, once nothing else objects."""
 
     def __init__(self, run: Path, recipe: Recipe, manifest: Manifest) -> None:
         self.run = run
-        self._recipe = recipe
+        self.recipe = recipe
         self._manifest = manifest
         self._decoder = Packing()
 
-    def claim(self, workers: int, accept_changed_data: bool) -> Start | None:
-        """None if the run has finished."""
+    def claim(self, ranks: Ranks, accept_changed_data: bool) -> Start:
+        """Also settles `recipe`."""
         record = read_record(self.run)
         finished = _recipe_steps(self.run)
         # A run that failed before its first step leaves nothing worth protecting.
@@ -78,13 +81,21 @@ class RunFolder:
             self._refuse_foreign_weights()
             self._rows = self._new_rows()
             self._validation_set = 0
+            cells = self._manifest.all_cells()
+            self.recipe = defaults.for_new_run(self.recipe, self._count_training_rows(), cells, ranks.world_size)
             return self._start(None)
         in_force = _steps_in_force(self.run, record)
-        self._refuse_other_recipe(record["recipe"] | {"steps": in_force})
+        stored = record["recipe"]
+        self.recipe = defaults.for_resumed_run(self.recipe, stored, in_force)
+        self._refuse_other_recipe(stored | {"steps": in_force})
+        workers = ranks.loader_workers(self.recipe.training.workers)
         self._rows = self._carried_rows(record, workers, accept_changed_data)
-        steps = self._recipe.training.steps
+        if self.recipe.training.epochs != stored.get("epochs", 0):
+            self.recipe = defaults.with_epochs(self.recipe, self._count_training_rows())
+            self._refuse_other_recipe(stored | {"steps": in_force})
+        steps = self.recipe.training.steps
         if finished == steps:
-            return None
+            return self._start(None, is_finished=True)
         self._refuse_foreign_weights()
         checkpoints.clear_partial(self.run)
         checkpoint = checkpoints.latest_whole(self.run)
@@ -100,17 +111,17 @@ class RunFolder:
 
     def settle_decoder(self, rows: Manifest, ranks: Ranks) -> Packing:
         """The decoders round differently, so a resumed run keeps what it chose, unless it is asked for another."""
-        settings = self._recipe.training
+        settings = self.recipe.training
         record = read_record(self.run) or {}
         if "dali" in record and record["recipe"]["decoder"] == settings.decoder and weights.checkpoints_of(self.run):
             self._decoder = Packing(tuple(record["dali"]["codecs"]), record["dali"]["bt709"])
         else:
             workers = ranks.loader_workers(settings.workers)
-            self._decoder = choose_decoder(settings.decoder, rows, self._recipe.clips, ranks.device, workers)
+            self._decoder = choose_decoder(settings.decoder, rows, self.recipe.clips, ranks.device, workers)
         return self._decoder
 
     def commit(self) -> None:
-        record = {"format_version": FORMAT_VERSION, "recipe": self._recipe.fields(), "data": self._rows.fingerprint()}
+        record = {"format_version": FORMAT_VERSION, "recipe": self.recipe.fields(), "data": self._rows.fingerprint()}
         record["dali"] = dataclasses.asdict(self._decoder)
         text = json.dumps(record | {"validation_set": self._validation_set}, indent=2) + "\n"
         if not (self.run / RUN_FILE).exists():  # first, as it claims the other names
@@ -136,16 +147,21 @@ class RunFolder:
             for name in (*reversed(WEIGHT_FILES), STATE_FILE):
                 (self.run / name).unlink(missing_ok=True)
 
-    def _start(self, checkpoint: Path | None) -> Start:
+    def _count_training_rows(self) -> int:
+        return pc.sum(pc.equal(self._rows.present["split"], "train")).as_py()
+
+    def _start(self, checkpoint: Path | None, is_finished: bool = False) -> Start:
         split = self._rows.present["split"]
         is_training = pc.equal(split, "train").to_numpy()
         is_validation = pc.equal(split, "val").to_numpy()
-        return Start(checkpoint, is_training, is_validation, self._validation_set)
+        return Start(checkpoint, is_training, is_validation, self._validation_set, is_finished, self.recipe.fields())
 
     def _new_rows(self) -> RowRecord:
-        settings = self._recipe.training
+        settings = self.recipe.training
         videos = splits.real_names(self._manifest)
-        split = splits.assign_splits(self._manifest, videos, settings.validation_share, settings.seed)
+        classes_of = TASKS[self.recipe.task_name].classes_of
+        classes = map(classes_of, self._manifest.all_cells()) if settings.stratify and classes_of else None
+        split = splits.assign_splits(self._manifest, videos, settings.validation_share, settings.seed, classes)
         return RowRecord.of(self._manifest, videos, split)
 
     def _carried_rows(self, record: dict[str, Any], workers: int, accept_changed_data: bool) -> RowRecord:
@@ -176,7 +192,7 @@ class RunFolder:
         return new
 
     def _refuse_other_recipe(self, stored: dict[str, Any]) -> None:
-        if changes := self._recipe.changes_from(stored):
+        if changes := self.recipe.changes_from(stored):
             raise RunError(
                 f"{self.run} holds another run: {'; '.join(changes)}. Choose another --out, or undo the change"
             )

@@ -4,8 +4,10 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
+
+from torch import Tensor
 
 
 class Stop(BaseException):
@@ -38,6 +40,15 @@ class StopSignals:
             yield
         finally:
             self._may_interrupt = False
+
+    @contextlib.contextmanager
+    def checking_in_backward(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """A backward on a CPU can take minutes, and only Python code hears a signal."""
+        with contextlib.ExitStack() as hooks:
+            for param in parameters:
+                if param.is_cpu:
+                    hooks.enter_context(param.register_post_accumulate_grad_hook(lambda _: self.check()))
+            yield
 
     def check(self) -> None:
         """Python drops a Stop that is raised inside a destructor, so long work asks again now and then."""
