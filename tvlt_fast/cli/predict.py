@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from .. import outputs
+from ..data.source import open_inputs
 from ..inference.predict import TOP_CLASSES, predict
 from .inference_options import check_picture_path, overrides_of, window_options, windows_option
 from .options import inference_options, json_option
@@ -28,13 +29,15 @@ def command(
 ) -> None:
     """RUN's answer for each of FILES: videos, images, folders or manifests. Exits with 1 if any is unreadable."""
     if timeline:
-        check_picture_path(timeline, "--timeline", [run, flags["audio"] or run], files)
+        check_picture_path(timeline, "--timeline", [run], files)
+        from ..inference import pictures  # matplotlib is slow to import
+
+        sources = {source for manifest in open_inputs(files) for source in manifest.sources.unique()}
+        pictures.check_timeline_holds(len(sources))
     listed = sys.maxsize if timeline else top  # the picture needs every class
     results = predict(run, files, windows=windows or bool(timeline), top=listed, **overrides_of(flags))
     rows = [row | {"top": row["top"][:top]} if "top" in row else row for row in results.rows]
     print_results(rows, results.skipped, as_json)
     if timeline and results.rows:
-        from ..inference.pictures import draw_timeline  # matplotlib is slow to import
-
-        outputs.write_figure(Path(timeline), draw_timeline(results.rows))
+        outputs.write_figure(Path(timeline), pictures.draw_timeline(results.rows))
     sys.exit(1 if results.skipped else 0)

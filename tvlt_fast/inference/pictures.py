@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MultipleLocator
 
 from ..errors import DataError
 
@@ -16,6 +16,7 @@ MAX_LANES = 12  # classes in a file's timeline
 MAX_NAMED_CLASSES = 60  # beyond which a confusion matrix has numbers on its axes
 MAX_COUNTED_CLASSES = 20  # beyond which its cells are too small for their counts
 MAX_NAME = 40  # characters
+TICK_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10_800)
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # a $ in a label is a dollar sign
 
 Record = dict[str, Any]
@@ -29,8 +30,7 @@ def draw_timeline(rows: Sequence[Record]) -> Figure:
             by_file.setdefault(row["file"], []).append(row)
     if not by_file:
         raise DataError("a timeline needs the windows of a video, and there are none")
-    if len(by_file) > MAX_FILES:
-        raise DataError(f"a timeline holds up to {MAX_FILES} files, not {len(by_file)}")
+    check_timeline_holds(len(by_file))
     panels = {file: _lanes(windows) for file, windows in by_file.items()}
     heights = [0.8 + 0.3 * len(lanes) for lanes in panels.values()]  # inches
     figure = Figure((9, sum(heights)), layout="constrained")
@@ -39,6 +39,11 @@ def draw_timeline(rows: Sequence[Record]) -> Figure:
         _draw_lanes(axes, by_file[file], lanes)
         axes.set_title(_shortened(file, 2 * MAX_NAME), loc="left", fontsize="medium", **AS_TYPED)
     return figure
+
+
+def check_timeline_holds(files: int) -> None:
+    if files > MAX_FILES:
+        raise DataError(f"a timeline holds up to {MAX_FILES} files, not {files}")
 
 
 def _lanes(windows: list[Record]) -> dict[str, np.ndarray]:
@@ -74,7 +79,8 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray])
         axes.axhline(zero, color="0.75", linewidth=0.6)
     axes.set_yticks(range(len(lanes)), names, **AS_TYPED)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(len(lanes) - 0.5, -0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 1.2, 3, 6, 10] if edges[-1] > 120 else [1, 2, 5, 10]))
+    step = next((step for step in TICK_SECONDS if edges[-1] - edges[0] <= 10 * step), TICK_SECONDS[-1])
+    axes.xaxis.set_major_locator(MultipleLocator(step))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _place: _clock(seconds)))
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
