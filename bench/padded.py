@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tvlt_fast.models.merlot import AttentionReceived
+from tvlt_fast.models.merlot.model import AttentionReceived
+from tvlt_fast.models.packing import Packing, StackPlan
 from tvlt_fast.models.padded import Padding
-from tvlt_fast.models.reserve_layers import PositionScaling
+from tvlt_fast.models.reserve.layers import PositionScaling
 from tvlt_fast.models.transformer import Attend, Block, Stream, Transformer
 
 
@@ -14,22 +15,23 @@ def run_block(block: Block, stream: Stream, shape: torch.Size, mask: Tensor | No
     seen = []
 
     def attend(qkv: Tensor, *_packing: object) -> Tensor:
-        seen.append(padded := (qkv if factors is None else qkv * factors.to(qkv.dtype)).unflatten(0, shape))
+        padded = (qkv if factors is None else qkv * factors.to(qkv.dtype)).unflatten(0, shape)
+        seen.append(padded)
         return F.scaled_dot_product_attention(*padded.permute(2, 0, 3, 1, 4), mask).transpose(1, 2).flatten(0, 1)
 
-    return block(stream, (None, 0), None, attend), seen[0].detach()
+    return block.fused(stream, Packing(None, 0), attend), seen[0].detach()
 
 
 class PaddedTransformer(Transformer):
     run_block = staticmethod(run_block)
 
-    def forward(
-        self, tokens: Tensor, lengths: Tensor, wanted: Tensor | None = None, attend: Attend | None = None
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, plan: StackPlan, attend: Attend | None = None) -> Tensor:
         if not len(tokens) or not isinstance(attend, PositionScaling | AttentionReceived | None):
-            return super().forward(tokens, lengths, wanted, attend)  # VATT's text attention pads for itself
-        padding = Padding(lengths, tokens.device)
-        mask = None if lengths.min() == lengths.max() else padding.present[:, None, None]  # so that flash can run
+            return super().forward(tokens, plan, attend)  # VATT's text attention pads for itself
+        padding = Padding.of_lengths(plan.lengths, tokens.device)
+        mask = (
+            None if plan.lengths.min() == plan.lengths.max() else padding.present[:, None, None]
+        )  # so that flash can run
         factors = padding.pad(attend.factors).flatten(0, 1) if isinstance(attend, PositionScaling) else None
         stream = Stream(padding.pad(tokens).flatten(0, 1))
         for block in self.blocks:
@@ -37,11 +39,7 @@ class PaddedTransformer(Transformer):
             if isinstance(attend, AttentionReceived):
                 attend.record(qkv)
         states = padding.pack(stream.normed(self.norm)[1].unflatten(0, padding.present.shape))
-        return (
-            states
-            if wanted is None
-            else states.index_select(0, wanted.nonzero()[:, 0].to(states.device, non_blocking=True))
-        )
+        return states if plan.subset is None else states.index_select(0, plan.subset.rows)
 
 
 def pad_and_compile(model: nn.Module, compiled: bool = True) -> None:

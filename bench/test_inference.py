@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from tvlt_fast import Predictor, Tvlt, TvltConfig
+from tvlt_fast.models.tvlt import Planner
 from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.recipes.runtime import autocast
+from tvlt_fast.tasks.inputs import subwords
 from tvlt_fast.training.synthetic import synthetic_batch
 
 from .baselines import ATTENTION, Inputs, Peer
@@ -86,9 +88,8 @@ def test_textless_beside_recognition_and_the_text_model(timed, seconds, frames, 
     def through_text():
         with autocast("auto", DEVICE):
             text = " ".join(cue.text for cue in recogniser.listen(waveform))
-            model.matching_head(
-                model.summarise(model.subwords([text]), model.video_patches(video[None].to(DEVICE)))
-            ).item()
+            frames = model.video_patches(video[None].to(DEVICE))
+            model(plan=Planner(model.config, DEVICE).summary("match", subwords(model, [text]), frames)).item()
         return text
 
     assert "onions" in timed(through_text, group, f"{contender} + text model", rounds=3, warm_up=1)

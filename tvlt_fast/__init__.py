@@ -19,20 +19,28 @@ if TYPE_CHECKING:
     from .media.clip import Clip, load_clip, load_waveform
     from .models.base import Model
     from .models.export import export
-    from .models.tvlt import Tvlt, TvltConfig
+    from .models.tvlt import Features, Tvlt, TvltConfig
     from .recipes.registry import register_model, register_task
     from .settings import Settings, setting
+    from .tasks import Evaluation, Evaluator, Objective, Task, TaskSpec
+    from .tasks.pretrain import pretraining_losses
     from .training.launch import train
 
 __all__ = [
     "Batch",
     "Clip",
     "ClipDataset",
+    "Evaluation",
+    "Evaluator",
+    "Features",
     "MediaError",
     "Model",
     "Needs",
+    "Objective",
     "Predictor",
     "Settings",
+    "Task",
+    "TaskSpec",
     "Tvlt",
     "TvltConfig",
     "TvltError",
@@ -50,6 +58,7 @@ __all__ = [
     "load_clip",
     "load_waveform",
     "predict",
+    "pretraining_losses",
     "reconstruct",
     "register_model",
     "register_task",
@@ -79,7 +88,9 @@ _MODULES = {
     "inference.predict": ("predict",),
     "inference.reconstruct": ("reconstruct",),
     "inference.search": ("search",),
-    "models.tvlt": ("Tvlt", "TvltConfig"),
+    "models.tvlt": ("Features", "Tvlt", "TvltConfig"),
+    "tasks": ("Evaluation", "Evaluator", "Objective", "Task", "TaskSpec"),
+    "tasks.pretrain": ("pretraining_losses",),
 }
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.kernels.support import DEVICE, HAS_GPU, assert_kernel_is_accurate, every_dot_dtype
-from tvlt_fast.models.transformer import Style, Transformer
+from tvlt_fast.models.packing import plan_stack
+from tvlt_fast.models.transformer import BlockOptions, Transformer
 from tvlt_kernels import fused_gradient_accumulation, linear, use_backend
 from tvlt_kernels.backend.op import OPS, Draw
 from tvlt_kernels.device_code import fold_norm
@@ -18,7 +19,7 @@ HALF = torch.float16
 
 
 def stack(**style):
-    model = Transformer(32, 2, 1, Style(**style)).to(DEVICE)
+    model = Transformer(32, 2, 1, BlockOptions(**style)).to(DEVICE)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model
@@ -32,7 +33,7 @@ def gradients(model, backend, dtype, scope, steps=1):
         with use_backend(backend), scope():
             for wanted in (None, torch.arange(23) % 2 == 0):
                 with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
-                    out = model(draw.normal(23, 32), LENGTHS, wanted)
+                    out = model(draw.normal(23, 32), plan_stack(LENGTHS, DEVICE, wanted))
                 (out * draw.normal(*out.shape)).sum().backward()
         for parameter in model.parameters():
             parameter.data *= 1.1  # an update that does not count as a change, like a fused optimiser's
@@ -49,7 +50,7 @@ def distance(got, expected):
 @pytest.mark.parametrize("case", ["plain", "recompute", "frozen norm", "frozen weight", "no biases"])
 def test_gradients_match_autograds_over_two_steps(backend, case):
     model = stack(input_biases=False, output_biases=False, rms_norm=True) if case == "no biases" else stack()
-    model.recompute = case == "recompute"
+    model.activation_checkpointing = case == "recompute"
     model.blocks[0].mlp_norm.weight.requires_grad_(case != "frozen norm")
     model.blocks[0].qkv.weight.requires_grad_(case != "frozen weight")
     model.blocks[0].down.weight.requires_grad_(case != "frozen weight")

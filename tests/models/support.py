@@ -4,6 +4,7 @@ from pathlib import Path
 import torch
 
 from bench.yardstick.plain_tvlt import PlainTvlt
+from tvlt_fast.models.tvlt import MaskedInputs, Planner
 
 KEYS = Path(__file__).parents[2] / "bench/yardstick/released_keys.tsv"
 SMALL = {"width": 64, "depth": 2, "heads": 1, "decoder_width": 32, "decoder_depth": 2, "decoder_heads": 1}
@@ -38,3 +39,7 @@ def released_shapes(*checkpoints):
 def random_clips(mel_lengths, frames=2):
     video = torch.randint(256, (len(mel_lengths), frames, 3, 224, 224), dtype=torch.uint8)
     return video, torch.rand(len(mel_lengths), max(mel_lengths), 128) * 2 - 1, mel_lengths
+
+
+def reconstruct(model, *inputs):
+    return model(plan=Planner(model.config, model.cls_token.device).reconstruction(MaskedInputs(*inputs)))

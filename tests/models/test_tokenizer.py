@@ -7,6 +7,7 @@ from tvlt_fast import Tvlt, TvltConfig
 from tvlt_fast.errors import SettingError
 from tvlt_fast.models.tokenizer import Tokenizer
 from tvlt_fast.models.vatt import Vatt
+from tvlt_fast.tasks.inputs import subwords
 
 tokenizers = pytest.importorskip("tokenizers", reason="tokenizers is not installed")
 
@@ -22,7 +23,7 @@ def test_a_tokenizer_travels_with_the_weights_and_text_never_becomes_special(tmp
     with pytest.raises(SettingError, match="needs a vocabulary of 9, not 8"):
         Tokenizer(str(file), 8)
     file.unlink()
-    text = Tvlt.from_pretrained(tmp_path / "model").subwords(["red [MASK] disc", "", "disc"])
+    text = subwords(Tvlt.from_pretrained(tmp_path / "model"), ["red [MASK] disc", "", "disc"])
     assert text.ids.tolist() == [[1, 4, 6, 8, 7, 2], [-1] * 6, [1, 5, 2, -1, -1, -1]]
 
 

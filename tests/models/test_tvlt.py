@@ -6,15 +6,21 @@ from hypothesis import strategies as st
 
 from bench.yardstick.plain_tvlt import PlainTvlt
 from tests.kernels.support import DEVICE, HAS_GPU
-from tests.models.support import SMALL, as_released, random_clips, random_yardstick
+from tests.models.support import SMALL, as_released, random_clips, random_yardstick, reconstruct
 from tvlt_fast import Tvlt, TvltConfig
 from tvlt_fast.models import formats
+from tvlt_fast.models.tvlt import MaskedInputs
+from tvlt_fast.tasks.pretrain import reconstruction_errors
 from tvlt_kernels import recorded_choices, use_backend
 
 
 def ours_from(plain, tmp_path):
     torch.save(as_released(plain.state_dict()), tmp_path / "released.ckpt")
     return Tvlt.from_pretrained(tmp_path / "released.ckpt")
+
+
+def errors_of(model, *inputs):
+    return reconstruction_errors(reconstruct(model, *inputs), MaskedInputs(*inputs))
 
 
 def first_quarter(orders, slots):
@@ -46,7 +52,7 @@ def test_logits_losses_and_all_gradients_match_the_yardstick_on_each_unpadded_cl
     with use_backend(backend), recorded_choices() as choices:
         both = model.audio_patches(mel, lengths), model.video_patches(video)
         shown = first_quarter(audio_orders, 24), first_quarter(video_orders, len(video_orders[0]))
-        losses = torch.stack(model.reconstruction_errors(*both, *shown)).cpu() / hidden
+        losses = torch.stack(errors_of(model, *both, *shown)).cpu() / hidden
         got = torch.cat([model.match(video, mel, lengths).cpu(), losses])
         got.sum().backward()
         if not HAS_GPU:  # on a GPU, the kernels with matrix products leave float32 to PyTorch
@@ -67,7 +73,7 @@ def test_several_frames_and_heads_match_the_yardstick_in_float64(tmp_path):
     model.load_state_dict(formats.translate(as_released(plain.state_dict()), {}, "")[1])  # unrounded
     video, mel, orders = video.double() / 127.5 - 1, mel.double(), (torch.randperm(16), torch.randperm(588))
     shown = (first_quarter([order], len(order)) for order in orders)
-    errors = model.reconstruction_errors(model.audio_patches(mel, lengths), model.video_patches(video), *shown)
+    errors = errors_of(model, model.audio_patches(mel, lengths), model.video_patches(video), *shown)
     expected = plain.reconstruction_losses(video, mel[:, None], None, *(order[None] for order in orders))
     torch.testing.assert_close((errors[0] / 12, errors[1] / 441), expected, atol=1e-12, rtol=0)
     torch.testing.assert_close(model.match(video, mel, lengths), plain.match(video, mel[:, None]), atol=1e-12, rtol=0)
@@ -84,7 +90,7 @@ def test_a_clips_result_is_the_same_alone_and_in_any_batch(settings, sizes):
     def results(video, mel, lengths, frames):
         both = model.audio_patches(mel, lengths), model.video_patches(video, frames)
         shown = ((torch.arange(each.ids.shape[1]) % 4 == 1).expand_as(each.ids) for each in both)
-        return model.match(video, mel, lengths, frames), *model.reconstruct(*both, *shown)
+        return model.match(video, mel, lengths, frames), *reconstruct(model, *both, *shown)
 
     alone = [results(video[i, None, :t], mel[i, None, :n], [n], [t]) for i, (n, t) in enumerate(sizes)]
     torch.testing.assert_close(results(video, mel, lengths, frames), tuple(map(torch.cat, zip(*alone, strict=True))))
@@ -104,12 +110,13 @@ def test_joint_decoding_changes_what_the_decoder_sees():
     video, mel, lengths = random_clips([32])
     both = separate.audio_patches(mel, lengths), separate.video_patches(video)
     shown = [torch.rand(each.ids.shape) < 0.25 for each in both]
-    assert not torch.allclose(separate.reconstruct(*both, *shown)[0], joint.reconstruct(*both, *shown)[0], atol=1e-3)
+    assert not torch.allclose(reconstruct(separate, *both, *shown)[0], reconstruct(joint, *both, *shown)[0], atol=1e-3)
 
 
 def test_recomputation_leaves_the_gradients_as_they_are():
     model, clips, gradients = Tvlt(TvltConfig(**SMALL)), random_clips([20, 33]), []
-    for model.encoder.recompute in (False, True):
+    for enabled in (False, True):
+        model.set_activation_checkpointing(enabled)
         gradients.append(torch.autograd.grad(model.match(*clips).sum(), list(model.encoder.parameters())))
     torch.testing.assert_close(*gradients)
 

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.models.support import SMALL, as_released, random_yardstick, released_shapes
+from tests.models.support import SMALL, as_released, random_yardstick, reconstruct, released_shapes
 from tvlt_fast import Tvlt, TvltConfig, WeightsError
 from tvlt_kernels.ops.patches import gather_patches
 
@@ -161,6 +161,6 @@ def test_imagenet_mae_really_reconstructs_a_picture(mae):
     audio, frame = mae.audio_patches(torch.zeros(1, 1, 128), [0]), mae.video_patches(video)
     shown = torch.rand(1, 196) < 0.25
     with torch.no_grad():
-        guess = mae.reconstruct(audio, frame, torch.zeros(1, 8, dtype=torch.bool), shown)[1]
+        guess = reconstruct(mae, audio, frame, torch.zeros(1, 8, dtype=torch.bool), shown)[1]
     target = gather_patches(video, frame.where(~shown).index, None, (16, 16), torch.float32)
     assert (guess - target).square().mean() < 0.15 * (target - target.mean(0)).square().mean()

@@ -14,18 +14,19 @@ from tests.media.support import write_video
 from tests.tasks.support import CPU, clips_of, rows_of, task_of, train, write_manifest
 from tests.train.support import cli, finish, flags, metrics, start
 from tvlt_fast.batch import ClipInfo
-from tvlt_fast.models import merlot, reserve
 from tvlt_fast.models.catalogue import MODELS
+from tvlt_fast.models.merlot.model import AttentionReceived
 from tvlt_fast.models.padded import Padding
-from tvlt_fast.models.reserve_layers import PositionScaling, centred
-from tvlt_fast.models.vatt import relative_buckets
+from tvlt_fast.models.reserve import Reserve, ReserveConfig, sequences
+from tvlt_fast.models.reserve.layers import PositionScaling, centred
+from tvlt_fast.models.vatt.layers import relative_buckets
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.presets import RECIPES
 from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.tasks import ordering
-from tvlt_fast.tasks.contrast import multiple_instance_contrast, paired_contrast
+from tvlt_fast.tasks.contrast import info_nce, mil_nce
 from tvlt_fast.tasks.guided_masks import choose_masked
-from tvlt_fast.tasks.reserve_scripts import Planner
+from tvlt_fast.tasks.reserve_sequences import SpanPlanner
 from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch, labelled_rows
 from tvlt_kernels import use_backend
@@ -39,12 +40,12 @@ def test_base_parameter_counts(name, count):
         assert sum(each.numel() for each in MODELS[name]().parameters() if each.requires_grad) == count
 
 
-def test_paired_contrast_on_a_worked_example():
+def test_info_nce_on_a_worked_example():
     x, y = torch.tensor([EAST, NORTH]), torch.tensor([EAST, EAST])  # the scores are [[2, 2], [0, 0]]
     from_y = math.log(1 + math.exp(-2)) + math.log(1 + math.exp(2))
-    assert paired_contrast(x, y, 2, ALONE).item() == pytest.approx((2 * math.log(2) + from_y) / 2)
+    assert info_nce(x, y, 2, ALONE).item() == pytest.approx((2 * math.log(2) + from_y) / 2)
     from_x = math.log(2 + math.exp(-2)) + math.log(2 + math.exp(2))
-    assert paired_contrast(x, y, 2, ALONE, torch.tensor([NORTH])).item() == pytest.approx((from_x + from_y) / 2)
+    assert info_nce(x, y, 2, ALONE, torch.tensor([NORTH])).item() == pytest.approx((from_x + from_y) / 2)
 
 
 def test_mil_nce_on_a_worked_example():
@@ -52,9 +53,9 @@ def test_mil_nce_on_a_worked_example():
     videos, sentences = torch.tensor([EAST, EAST, NORTH]), torch.tensor([EAST, NORTH, NORTH])
     first = math.log((math.e + 2) + (2 * math.e + 1) + (2 + math.e)) - math.log(math.e + 1)
     last = math.log((1 + 2 * math.e) + (2 + math.e)) - 1
-    loss = multiple_instance_contrast(videos, sentences, torch.tensor([0, 0, 2]), 1, ALONE, 0)
+    loss = mil_nce(videos, sentences, torch.tensor([0, 0, 2]), 1, ALONE, 0)
     assert loss.item() == pytest.approx(first + last)
-    perfect = multiple_instance_contrast(videos[1:], videos[1:], torch.arange(2), 100, ALONE, 0)
+    perfect = mil_nce(videos[1:], videos[1:], torch.arange(2), 100, ALONE, 0)
     assert perfect.item() == pytest.approx(2 * math.log(2), rel=1e-4)  # each positive is in its denominator twice
 
 
@@ -102,7 +103,7 @@ def test_positions_follow_the_released_code():
 
 
 def test_attention_received_is_the_column_sum():
-    qkv, attend = torch.randn(5, 3, 2, 8), merlot.AttentionReceived(Padding(torch.tensor([2, 3]), CPU))
+    qkv, attend = torch.randn(5, 3, 2, 8), AttentionReceived(Padding.of_lengths(torch.tensor([2, 3]), CPU))
     attend(qkv, torch.tensor([0, 2, 5]), 3)
     columns = [
         (torch.einsum("qhd,khd->hqk", each[:, 0], each[:, 1]) / 8**0.5).softmax(2).mean(0).sum(0)
@@ -130,22 +131,29 @@ def test_guided_masks_take_a_fifth_in_spans_and_favour_attended_words():
 def test_reserve_never_shows_what_it_asks_for(tmp_path_factory, seed):
     (web := tmp_path_factory.mktemp("web") / "web.txt").write_text(" ".join(f"w{n % 999}" for n in range(9000)))
     with torch.device("meta"):
-        model = reserve.Reserve(reserve.ReserveConfig(tokenizer="hashed", vocabulary=2**30))
+        model = Reserve(ReserveConfig(tokenizer="hashed", vocabulary=2**30))
     words = tuple(((at + 0.5) / 96, f"word{at}") for at in range(96))
-    lesson = Planner(model, 16, 8, str(web)).plan(ClipInfo(0, seed, 1, words=words), 0, 0)
-    masks = collections.Counter(kind for script in lesson.scripts for kind, *_ in script.tokens if kind in reserve.READ)
-    assert masks == {reserve.MASK: 24 + 38, reserve.MASK_AUDIO: 12, reserve.FRAME_QUERY: 16}
-    asked = sorted(
-        about for script in lesson.scripts for kind, _, about in script.tokens if kind == reserve.MASK and about >= 0
+    plan = SpanPlanner(model, 16, 8, str(web)).plan(ClipInfo(0, seed, 1, words=words), 0, 0)
+    masks = collections.Counter(
+        kind for sequence in plan.sequences for kind, *_ in sequence.tokens if kind in sequences.READ
     )
-    assert asked == list(range(len(lesson.spans))) == list(range(48))
-    for script in (each for each in lesson.scripts if each.frames):
-        assert len(script.tokens) <= 160
-        shown = {kind for kind, *_ in script.tokens}
+    assert masks == {sequences.MASK: 24 + 38, sequences.MASK_AUDIO: 12, sequences.FRAME_QUERY: 16}
+    asked = sorted(
+        about
+        for sequence in plan.sequences
+        for kind, _, about in sequence.tokens
+        if kind == sequences.MASK and about >= 0
+    )
+    assert asked == list(range(len(plan.spans))) == list(range(48))
+    for sequence in (each for each in plan.sequences if each.frames):
+        assert len(sequence.tokens) <= 160
+        shown = {kind for kind, *_ in sequence.tokens}
         assert not any(
-            shown & set(lesson.spans[about]) for kind, _, about in script.tokens if kind == reserve.MASK and about >= 0
+            shown & set(plan.spans[about])
+            for kind, _, about in sequence.tokens
+            if kind == sequences.MASK and about >= 0
         )
-        assert not {reserve.AUDIO_SPAN, reserve.MASK_AUDIO} <= shown
+        assert not {sequences.AUDIO_SPAN, sequences.MASK_AUDIO} <= shown
 
 
 def awkward_batch(name, device=CPU):

@@ -71,7 +71,7 @@ def test_the_fast_recipe_drops_tokens_in_training_only_and_counts_what_it_decode
     task = stepper(name="pretrain-fast-tiny", matching_drop_ratio=0.75, decoded_ratio=0.5).task
     lengths = []
     predicted = []
-    task.model.encoder.register_forward_pre_hook(lambda _module, inputs: lengths.append(inputs[1].tolist()))
+    task.model.encoder.register_forward_pre_hook(lambda _module, inputs: lengths.append(inputs[1].lengths.tolist()))
     task.model.decoder.register_forward_hook(lambda _module, _inputs, rows: predicted.append(list(map(len, rows))))
     for forward in task.passes(batch):
         forward()
@@ -138,7 +138,7 @@ def test_running_out_of_memory_names_the_setting(monkeypatch):
         raise torch.OutOfMemoryError
 
     trained = stepper()
-    monkeypatch.setattr(trained.task.model, "summarise", exhausted)
+    monkeypatch.setattr(trained.task.model, "fuse", exhausted)
     with pytest.raises(RunError, match=r"with 2 clips at once\. Lower --micro-batch"):
         run(trained, [synthetic_batch([20, 20], 1, CPU)])
 

@@ -5,17 +5,16 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
 from tvlt_kernels import check_tensor
 
 from ..batch import ClipSettings
-from ..models.patches import FRAME_PATCHES, FRAME_SIZE, count_audio_patches
-from ..models.transformer import Packing, Subset
+from ..models.patches import FRAME_SIZE
 from ..models.tvlt import Tvlt
 
 BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
@@ -46,13 +45,15 @@ class Predictor:
         if model.reads_text:
             raise ValueError("a Predictor takes sound, and this model reads text")
         self.device = model.cls_token.device
-        self._model, self._head = copy.deepcopy((model, heads[output]), {id(model.decoder): None})
+        self._output: Any = output
+        self._model = copy.deepcopy(model, {id(model.decoder): None})
         self._model.eval().requires_grad_(False)
         self._half = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
         self._slots: dict[tuple[int, int], _Slot] = {}
         self._pool = torch.cuda.graph_pool_handle() if self._half else None
         for name, parameter in self._model.named_parameters():
-            if self._half and (name.endswith("qkv.bias") or (name.endswith("weight") and parameter.ndim > 1)):
+            is_cast = name.endswith("qkv.bias") or (name.endswith("weight") and parameter.ndim > 1)
+            if self._half and is_cast and not name.startswith(("matching_head.", "ranking_head.")):  # those stay exact
                 parameter.data = parameter.data.bfloat16()  # once, instead of by autocast in every replay
 
     @torch.no_grad()
@@ -61,13 +62,15 @@ class Predictor:
         check_tensor("frames", frames, ("frames", 3, FRAME_SIZE, FRAME_SIZE), (torch.uint8,))
         waveform = torch.zeros(0) if waveform is None else waveform
         check_tensor("waveform", waveform, ("samples",))
-        if self._half and not self._model.config.separate_encoders:
+        if self._half:
             with torch.cuda.device(self.device):
                 return self._replay(self._filled_slot(frames, waveform))
         with self._autocast():
             mel, lengths = ops.log_mel(waveform[None].to(self.device))
-            state = self._model.embed(frames[None].to(self.device), mel, lengths * (len(waveform) > 0))
-            return self._head(state)[0].float()  # type: ignore[misc]
+            plan = self._model.plan(
+                frames[None].to(self.device), mel, lengths * (len(waveform) > 0), output=self._output
+            )
+            return self._model(plan=plan).flatten().float()
 
     @contextlib.contextmanager
     def _autocast(self) -> Iterator[None]:
@@ -103,16 +106,9 @@ class Predictor:
         return slot.output.clone()  # type: ignore[union-attr]
 
     def _compute(self, slot: _Slot) -> Tensor:
-        """No shape depends on the length. The audio comes last, and its unused patches form a sequence apart."""
-        model, patch = self._model, self._model.config.audio_patch_size
-        with self._autocast(), torch.device(self.device):
+        """No shape depends on the length."""
+        with self._autocast():
             mel = ops.log_mel(slot.waveform, slot.samples)[0]
-            heights = ops.count_mel_frames(slot.samples) * (slot.samples > 0)  # type: ignore[arg-type]
-            sizes = slot.frames.shape[1] * FRAME_PATCHES, mel.shape[1] // patch[0] * (ops.BANDS // patch[1])
-            video = model.video_embedding.embed(slot.frames, torch.arange(sizes[0]), sizes[0], None)
-            audio = model.audio_embedding.embed(mel[:, None, None], torch.arange(sizes[1]), sizes[1], heights)
-            tokens = torch.cat([model.cls_token[None], video, audio])
-            used = 1 + sizes[0] + count_audio_patches(heights, patch)
-            bounds = F.pad(F.pad(used, (1, 0)), (0, 1), value=len(tokens)).int()
-            first = Subset(torch.arange(1), Packing(torch.arange(3).clamp(max=1).int(), 1))
-            return self._head(model.encoder.run(tokens, Packing(bounds, len(tokens)), first))[0].float()  # type: ignore[misc]
+            lengths = ops.count_mel_frames(slot.samples) * (slot.samples > 0)  # type: ignore[arg-type]
+            plan = self._model.plan(slot.frames, mel, lengths, output=self._output, static=True)
+            return self._model(plan=plan).flatten().float()

@@ -4,27 +4,29 @@ import abc
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from ..batch import Batch, ClipSettings
+from ..batch import ClipSettings
 from ..errors import SettingError, WeightsError
 from ..settings import Settings, setting
 from . import weights
 from .tokenizer import Tokenizer
+from .transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)
 class StackConfig(Settings):
-    """The fields that VATT, MERLOT and RESERVE have in common."""
+    """The fields that all models have in common."""
 
     width: int = setting(768, "the encoder's width", low=1)
     depth: int = setting(12, "the encoder's layers", low=1)
     heads: int = setting(12, "the encoder's attention heads", low=1)
-    dropout: float = setting(0.1, "on the embeddings and on each block's two branches", high=0.9)
+    _: dataclasses.KW_ONLY
+    drop_path: float = setting(0.0, "stochastic depth: how often training skips a branch of the last block", high=0.9)
     outputs: int = setting(0, "the classifier's outputs; 0 for no classifier")
 
     def __post_init__(self) -> None:
@@ -33,12 +35,9 @@ class StackConfig(Settings):
             raise SettingError("width must be a multiple of heads")
 
 
-class Prompt(NamedTuple):
-    """Words about one of a batch's clips. A model with a mask token puts it between the two parts."""
-
-    clip: int
-    before: str = ""
-    after: str = ""
+@dataclasses.dataclass(frozen=True)
+class DropoutConfig(StackConfig):
+    dropout: float = setting(0.1, "on the embeddings and on each block's two branches", high=0.9)
 
 
 class Origin(NamedTuple):
@@ -54,7 +53,8 @@ class Model(nn.Module, abc.ABC):
     reserved_ids: ClassVar[int] = 0  # the token ids that the model keeps for itself
 
     config: Any
-    classifier: nn.Module | None  # of `config.outputs` logits, on `embed_clips`
+    embed: Callable[..., Tensor]  # a method, from the model's own inputs to [clips, width]
+    classifier: nn.Module | None  # of `config.outputs` logits, on `embed`
     load_report: weights.LoadReport  # set by from_pretrained
     origin: Origin | None = None  # likewise
     labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
@@ -88,7 +88,7 @@ class Model(nn.Module, abc.ABC):
             raise WeightsError(f"{stored.source} holds a {stored.model} model, not a {cls.name} one")
         stored_labels = stored.document.get("labels", [])
         if labels and (len(labels) != stored.config.get("outputs") or stored_labels not in ([], list(labels))):
-            kept = {name: each for name, each in stored.tensors.items() if not name.startswith("classifier.out.")}
+            kept = {name: tensor for name, tensor in stored.tensors.items() if not name.startswith("classifier.out.")}
             stored = dataclasses.replace(stored, tensors=kept)
         model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
         model.load_report = weights.load_into(model, model.adapted(stored), model.essential)
@@ -102,6 +102,17 @@ class Model(nn.Module, abc.ABC):
         document = {"model": self.name, "config": dataclasses.asdict(self.config), "labels": list(self.labels)}
         weights.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
 
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """The classifier's logits if there is one, and else the states from `embed`, whose arguments it takes."""
+        states = self.embed(*inputs, **options)
+        return states if self.classifier is None else self.classifier(states)
+
+    def set_activation_checkpointing(self, enabled: bool = True) -> None:
+        """Save memory in training: keep only each block's input, and run the block again in the backward."""
+        for module in self.modules():
+            if isinstance(module, Transformer):
+                module.activation_checkpointing = enabled
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.config.tokenizer, self.config.vocabulary, self.reserved_ids, self._stored_tokenizer)
@@ -112,7 +123,7 @@ class Model(nn.Module, abc.ABC):
 
     @property
     def reads_text(self) -> bool:
-        """In `embed_clips`; likewise `reads_sound`."""
+        """When it embeds a clip; likewise `reads_sound`."""
         return False
 
     @property
@@ -132,7 +143,3 @@ class Model(nn.Module, abc.ABC):
     @abc.abstractmethod
     def check_fits(self, clips: ClipSettings) -> None:
         """Raise unless the model can take such clips."""
-
-    @abc.abstractmethod
-    def embed_clips(self, batch: Batch) -> Tensor:
-        """[clips, width]."""

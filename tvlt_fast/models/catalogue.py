@@ -4,4 +4,4 @@ from .reserve import Reserve
 from .tvlt import Tvlt
 from .vatt import Vatt
 
-MODELS: dict[str, type[Model]] = {each.name: each for each in (Tvlt, Vatt, Merlot, Reserve)}
+MODELS: dict[str, type[Model]] = {model.name: model for model in (Tvlt, Vatt, Merlot, Reserve)}

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from torch import nn
 
-from .transformer import linear
+from .layers import linear
 
 
 def _pooler(width: int) -> dict[str, nn.Module]:
@@ -22,8 +22,8 @@ def matching(width: int) -> nn.Sequential:
     return nn.Sequential(OrderedDict(_pooler(width), out=_output(width, 1)))
 
 
-def two_layers(inputs: int, hidden: int, outputs: int, epsilon: float = 1e-5) -> nn.Sequential:
-    layers = {"hidden": linear(inputs, hidden), "gelu": nn.GELU(), "norm": nn.LayerNorm(hidden, epsilon)}
+def two_layers(inputs: int, hidden: int, outputs: int, eps: float = 1e-5) -> nn.Sequential:
+    layers = {"hidden": linear(inputs, hidden), "gelu": nn.GELU(), "norm": nn.LayerNorm(hidden, eps)}
     return nn.Sequential(OrderedDict(layers, out=_output(hidden, outputs)))
 
 

@@ -5,20 +5,24 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from .patches import number_cells
+from .packing import number_cells
 
 
 class Padding:
-    """Between packed tokens and [sequences, longest]."""
+    """Between packed tokens and the cells that `present`, [sequences, slots] on the host, flags."""
 
-    def __init__(self, lengths: Tensor, device: torch.device) -> None:
-        present = torch.arange(max(lengths.tolist(), default=1)) < lengths[:, None]
-        plan = present, number_cells(present).clamp(min=0), present.flatten().nonzero()[:, 0]
-        self.present, self._sources, self._rows = (ops.to_device(each, device) for each in plan)
+    def __init__(self, present: Tensor, device: torch.device) -> None:
+        self.present = ops.to_device(present, device)
+        self.sources = ops.to_device(number_cells(present).clamp(min=0), device)
+        self._rows = ops.to_device(present.flatten().nonzero()[:, 0], device)
+
+    @classmethod
+    def of_lengths(cls, lengths: Tensor, device: torch.device) -> "Padding":
+        return cls(torch.arange(max(lengths.tolist(), default=1)) < lengths[:, None], device)
 
     def pad(self, tokens: Tensor) -> Tensor:
         """Absent places hold a copy of the first token."""
-        return tokens.index_select(0, self._sources.flatten()).unflatten(0, self._sources.shape)
+        return tokens.index_select(0, self.sources.flatten()).unflatten(0, self.sources.shape)
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self._rows)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,7 +10,12 @@ from torch import Tensor, nn
 
 import tvlt_kernels as ops
 
-from .patches import Part
+from .packing import PackedTokens
+
+
+class TextPlan(NamedTuple):
+    ids: Tensor  # packed
+    slots: Tensor  # each token's place in its text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +40,19 @@ class Text:
     def of_clips(self, clips: Tensor) -> Self:
         return dataclasses.replace(self, ids=self.ids[clips])
 
-    def look_up(self, table: nn.Embedding) -> Part:
-        return Part(table(ops.to_device(self.ids[self.present], table.weight.device)), self.counts)
+    def plan(self) -> TextPlan:
+        return TextPlan(self.ids[self.present], self.present.nonzero()[:, 1])
+
+    def look_up(self, table: nn.Embedding) -> PackedTokens:
+        return PackedTokens(table(ops.to_device(self.ids[self.present], _device_of(table))), self.counts)
 
     def positions(self, table: Tensor) -> Tensor:
         """For each token, its slot's row."""
         return table.index_select(0, ops.to_device(self.present.nonzero()[:, 1], table.device))
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device
 
 
 def word_table(vocabulary: int, width: int, std: float = 0.02) -> nn.Embedding:
@@ -54,9 +66,13 @@ class TextEmbedding(nn.Module):
 
     def __init__(self, vocabulary: int, slots: int, width: int) -> None:
         super().__init__()
-        self.words, self.places, self.types = (word_table(rows, width) for rows in (vocabulary, slots, 2))
+        self.words = word_table(vocabulary, width)
+        self.places = word_table(slots, width)
+        self.types = word_table(2, width)
         self.norm = nn.LayerNorm(width, 1e-12)
 
-    def forward(self, text: Text) -> Part:
-        tokens, counts = text.look_up(self.words)
-        return Part(self.norm(tokens + text.positions(self.places.weight + self.types.weight[0])), counts)
+    def forward(self, plan: TextPlan) -> Tensor:
+        device = _device_of(self)
+        first_type = self.types(torch.zeros(1, dtype=torch.int64, device=device))
+        positions = self.places(ops.to_device(plan.slots, device)) + first_type
+        return self.norm(self.words(ops.to_device(plan.ids, device)) + positions)

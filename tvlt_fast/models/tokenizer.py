@@ -21,7 +21,9 @@ class Tokenizer:
     """
 
     def __init__(self, name: str, vocabulary: int, reserved: int = 0, stored: str | None = None) -> None:
-        self.name, self._reserved, self._size = name, reserved, vocabulary - reserved
+        self.name = name
+        self._reserved = reserved
+        self._size = vocabulary - reserved
         self._library: Any = None if name == HASHED and stored is None else _load(name, stored)
         needed = self._library.get_vocab_size() if self._library else len(_HASHED_SPECIALS) + 1
         if needed > self._size:
@@ -33,8 +35,9 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         if self._library:
-            return [self._reserved + each for each in self._library.encode(text, add_special_tokens=False).ids]
-        first, words = len(_HASHED_SPECIALS), re.findall(r"\w+|[^\w\s]", text.casefold())
+            return [self._reserved + token for token in self._library.encode(text, add_special_tokens=False).ids]
+        first = len(_HASHED_SPECIALS)
+        words = re.findall(r"\w+|[^\w\s]", text.casefold())
         return [self._reserved + first + zlib.crc32(word.encode()) % (self._size - first) for word in words]
 
     def special(self, token: str) -> int:
@@ -46,7 +49,8 @@ class Tokenizer:
 
 def read_word_vectors(path: str, table: Tensor) -> str:
     """Fill `table` from a word2vec text file, and return a tokenizer for its words. Row 0 is for all others."""
-    tokenizers, ids = _tokenizers(), {"[UNK]": 0}
+    tokenizers = _tokenizers()
+    ids = {"[UNK]": 0}
     table[0] = 0
     try:
         with open(path, encoding="utf-8-sig") as file:

@@ -1,4 +1,4 @@
-"""The one pre-norm transformer stack, over packed tokens: [tokens, width] plus each sequence's length."""
+"""The one pre-norm transformer stack, over packed tokens. Plain layers run as fused ops; all others are called."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,47 +11,23 @@ from torch.utils.checkpoint import checkpoint
 
 import tvlt_kernels as ops
 
-
-@dataclasses.dataclass(frozen=True)
-class Style:
-    """How the models' blocks differ. The defaults are TVLT's."""
-
-    epsilon: float = 1e-6
-    dropout: float = 0.0  # on both branches
-    input_biases: bool = True  # of the QKV layer and the MLP's first
-    output_biases: bool = True
-    quick_gelu: bool = False  # x * sigmoid(1.702 x)
-    rms_norm: bool = False  # before attention and after the last block
-
-
-TVLT = Style()
-
-
-def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
-    nn.init.xavier_uniform_(layer.weight)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
-
-
-class Packing(NamedTuple):
-    cu_seqlens: Tensor
-    max_len: int
-
-    @classmethod
-    def of(cls, lengths: Tensor, device: torch.device) -> "Packing":
-        return cls(ops.cumulative_lengths(lengths, device), int(lengths.max()) if len(lengths) else 0)
-
-
-class Subset(NamedTuple):
-    """The tokens whose outputs are read."""
-
-    rows: Tensor
-    packing: Packing
-
+from .layers import is_plain, linear
+from .packing import Packing, StackPlan, Subset
 
 Attend = Callable[[Tensor, Tensor, int], Tensor]  # what stands in for `ops.attention`, with its arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockOptions:
+    """How the models' blocks differ. The defaults are TVLT's."""
+
+    eps: float = 1e-6
+    dropout: float = 0.0  # on both branches
+    drop_path: float = 0.0  # stochastic depth: the last block's rate, to which the others' rise evenly
+    input_biases: bool = True  # of the QKV layer and the MLP's first
+    output_biases: bool = True
+    activation: str = "gelu"  # one of `ops.ACTIVATIONS`
+    rms_norm: bool = False  # before attention and after the last block
 
 
 class Stream(NamedTuple):
@@ -61,97 +37,177 @@ class Stream(NamedTuple):
     branch: Tensor | None = None
     branch_bias: Tensor | None = None
 
-    def normed(self, norm: nn.LayerNorm | nn.RMSNorm) -> tuple[Tensor, Tensor]:
-        if isinstance(norm, nn.LayerNorm):
-            return ops.add_layer_norm(*self, norm.weight, norm.bias, norm.eps)
-        residual = sum((each for each in self[1:] if each is not None), self.residual)
-        return residual, norm(residual)
+    def summed(self) -> Tensor:
+        total = self.residual
+        for term in (self.branch, self.branch_bias):
+            total = total if term is None else total + term
+        return total
 
-    def before(self, norm: nn.LayerNorm | nn.RMSNorm, layer: nn.Linear) -> ops.Folded:
-        """The stream, and the operands that give `layer`'s output on its norm."""
-        if isinstance(norm, nn.LayerNorm):
-            return ops.add_layer_norm_folded(*self, norm.weight, norm.bias, layer.weight, layer.bias, norm.eps)
-        return ops.Folded(*self.normed(norm), layer.weight, layer.bias)
+    def normed(self, norm: nn.Module) -> tuple[Tensor, Tensor]:
+        """The whole stream, and its norm."""
+        if isinstance(norm, nn.LayerNorm) and _is_fusable(norm):
+            return ops.add_layer_norm(self.residual, self.branch, self.branch_bias, norm.weight, norm.bias, norm.eps)
+        total = self.summed()
+        return total, norm(total)
+
+    def before(self, norm: nn.Module, layer: nn.Linear) -> ops.Folded:
+        """The whole stream, and the operands that give a plain `layer`'s output on its norm."""
+        if isinstance(norm, nn.LayerNorm) and _is_fusable(norm):
+            return ops.add_layer_norm_folded(
+                self.residual, self.branch, self.branch_bias, norm.weight, norm.bias, layer.weight, layer.bias, norm.eps
+            )
+        total, normed = self.normed(norm)
+        return ops.Folded(total, normed, layer.weight, layer.bias)
+
+
+def _is_fusable(norm: nn.LayerNorm) -> bool:
+    return is_plain(norm, nn.LayerNorm) and norm.bias is not None
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, style: Style) -> None:
+    def __init__(self, width: int, heads: int, options: BlockOptions) -> None:
         super().__init__()
-        self.head_shape = heads, width // heads
-        self.style = style
-        self.attention_norm = (nn.RMSNorm if style.rms_norm else nn.LayerNorm)(width, style.epsilon)
-        self.qkv = linear(width, 3 * width, style.input_biases)
-        self.projection = linear(width, width, style.output_biases)
-        self.mlp_norm = nn.LayerNorm(width, style.epsilon)
-        self.up = linear(width, 4 * width, style.input_biases)
-        self.down = linear(4 * width, width, style.output_biases)
+        self.heads = heads
+        self.options = options
+        self.attention_norm = (nn.RMSNorm if options.rms_norm else nn.LayerNorm)(width, options.eps)
+        self.qkv = linear(width, 3 * width, options.input_biases)
+        self.projection = linear(width, width, options.output_biases)
+        self.mlp_norm = nn.LayerNorm(width, options.eps)
+        self.up = linear(width, 4 * width, options.input_biases)
+        self.down = linear(4 * width, width, options.output_biases)
 
-    def forward(self, stream: Stream, packing: Packing, subset: Subset | None, attend: Attend | None) -> Stream:
-        residual, x, weight, bias = stream.before(self.attention_norm, self.qkv)
-        if attend is not None:
-            qkv = ops.linear(x, weight, bias).unflatten(1, (3, *self.head_shape))
-            mixed = attend(qkv, *packing)
-            mixed = mixed if subset is None else mixed.index_select(0, subset.rows)
-        elif subset is not None:
-            mixed = self._attend_subset(x, weight, bias, packing, subset)
+    def forward(
+        self, tokens: Tensor, packing: Packing, attend: Attend | None = None, drop_scales: Tensor | None = None
+    ) -> Tensor:
+        """[tokens, width] in and out. `drop_scales`, [tokens, 2], multiply the two branches."""
+        return self.fused(Stream(tokens), packing, attend, drop_scales).summed()
+
+    def fused(
+        self,
+        stream: Stream,
+        packing: Packing,
+        attend: Attend | None = None,
+        drop_scales: Tensor | None = None,
+        subset: Subset | None = None,
+    ) -> Stream:
+        """`forward`, leaving its last addition to the next norm."""
+        residual, attended = self._attention(stream, packing, attend, subset)
+        if subset is not None:
+            residual = residual.index_select(0, subset.rows)
+            drop_scales = None if drop_scales is None else drop_scales.index_select(0, subset.rows)
+        if is_plain(self.projection, nn.Linear):
+            stream = Stream(residual, ops.linear(attended.flatten(1), self.projection.weight), self.projection.bias)
         else:
-            mixed = ops.qkv_attention(x, weight, bias, self.head_shape[0], *packing)
-        residual = residual if subset is None else residual.index_select(0, subset.rows)
-        stream = self._joined(residual, ops.linear(mixed.flatten(1), self.projection.weight), self.projection.bias)
+            stream = Stream(residual, self.projection(attended.flatten(1)))
+        stream = self._dropped(stream, drop_scales, 0)
+        return self._dropped(self._mlp(stream), drop_scales, 1)
 
-        residual, x, weight, bias = stream.before(self.mlp_norm, self.up)
-        branch = ops.mlp(x, weight, bias, self.down.weight, "quick_gelu" if self.style.quick_gelu else "gelu")
-        return self._joined(residual, branch, self.down.bias)
+    def _attention(
+        self, stream: Stream, packing: Packing, attend: Attend | None, subset: Subset | None
+    ) -> tuple[Tensor, Tensor]:
+        """The whole stream, and [queries, heads, dim]."""
+        if is_plain(self.qkv, nn.Linear):
+            residual, x, weight, bias = stream.before(self.attention_norm, self.qkv)
+            if attend is None and subset is None:
+                return residual, ops.qkv_attention(x, weight, bias, self.heads, packing.cu_seqlens, packing.max_len)
+            if attend is None and subset is not None:
+                return residual, self._subset_attention(x, weight, bias, packing, subset)
+            qkv = ops.linear(x, weight, bias)
+        else:
+            residual, x = stream.normed(self.attention_norm)
+            qkv = self.qkv(x)
+        qkv = qkv.unflatten(1, (3, self.heads, -1))
+        attended = (attend or ops.attention)(qkv, packing.cu_seqlens, packing.max_len)
+        return residual, attended if subset is None else attended.index_select(0, subset.rows)
 
-    def _joined(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Stream:
-        if not (self.training and self.style.dropout):
-            return Stream(residual, branch, bias)
-        biased = branch if bias is None else branch + bias.to(branch.dtype)
-        return Stream(residual, F.dropout(biased, self.style.dropout))
-
-    def _attend_subset(
+    def _subset_attention(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, packing: Packing, subset: Subset
     ) -> Tensor:
         sizes = [x.shape[1], 2 * x.shape[1]]
         q_weight, kv_weight = weight.split(sizes)
         q_bias, kv_bias = (None, None) if bias is None else bias.split(sizes)
-        queries = ops.linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, self.head_shape)
-        kv = ops.linear(x, kv_weight, kv_bias).unflatten(1, (2, *self.head_shape))
-        return ops.subset_attention(queries, *subset.packing, kv, *packing)
+        queries = ops.linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, (self.heads, -1))
+        kv = ops.linear(x, kv_weight, kv_bias).unflatten(1, (2, self.heads, -1))
+        cu_queries, max_queries = subset.packing
+        return ops.subset_attention(queries, cu_queries, max_queries, kv, packing.cu_seqlens, packing.max_len)
+
+    def _mlp(self, stream: Stream) -> Stream:
+        activation = self.options.activation
+        if is_plain(self.up, nn.Linear) and is_plain(self.down, nn.Linear):
+            residual, x, weight, bias = stream.before(self.mlp_norm, self.up)
+            return Stream(residual, ops.mlp(x, weight, bias, self.down.weight, activation), self.down.bias)
+        residual, x = stream.normed(self.mlp_norm)
+        return Stream(residual, self.down(ops.ACTIVATIONS[activation](self.up(x))))
+
+    def _dropped(self, stream: Stream, drop_scales: Tensor | None, column: int) -> Stream:
+        """With dropout and stochastic depth on its branch."""
+        dropout = self.options.dropout if self.training else 0.0
+        residual, branch, bias = stream
+        if branch is None or (not dropout and drop_scales is None):
+            return stream
+        if bias is not None:
+            branch = branch + bias.to(branch.dtype)
+        if dropout:
+            branch = F.dropout(branch, dropout)
+        if drop_scales is not None:
+            branch = branch * drop_scales[:, column, None].to(branch.dtype)
+        return Stream(residual, branch)
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, depth: int, heads: int, style: Style = TVLT) -> None:
+    def __init__(self, width: int, depth: int, heads: int, options: BlockOptions | None = None) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(width, heads, style) for _ in range(depth))
-        self.norm = (nn.RMSNorm if style.rms_norm else nn.LayerNorm)(width, style.epsilon)
-        self.recompute = False  # keep only each block's input, and run the block again in the backward
-        self.forward_flops = 0  # a running total, for the utilisation that the trainer reports
+        options = options or BlockOptions()
+        self.width = width
+        self.drop_path = options.drop_path
+        self.activation_checkpointing = False  # keep only each block's input, and run the block again in the backward
+        self.blocks = nn.ModuleList(Block(width, heads, options) for _ in range(depth))
+        self.norm = (nn.RMSNorm if options.rms_norm else nn.LayerNorm)(width, options.eps)
 
-    def forward(
-        self, tokens: Tensor, lengths: Tensor, wanted: Tensor | None = None, attend: Attend | None = None
-    ) -> Tensor:
-        """`lengths` and `wanted` are on the host. Given `wanted`, one flag a token, only those tokens are
-        returned, and the last block spends nothing on the others beyond their keys and values.
+    def forward(self, tokens: Tensor, plan: StackPlan, attend: Attend | None = None) -> Tensor:
+        """The final norm of the tokens that the plan reads, [tokens, width].
+
+        If the plan has `layers`, that comes first in [1 + layers, tokens, width], and then those blocks' outputs.
         """
-        packing, subset, wanted_lengths = Packing.of(lengths, tokens.device), None, lengths
-        if wanted is not None:
-            wanted_before = F.pad(wanted.cumsum(0), (1, 0))
-            wanted_lengths = wanted_before[F.pad(lengths.cumsum(0), (1, 0))].diff()
-            rows = ops.to_device(wanted.nonzero()[:, 0], tokens.device)
-            subset = Subset(rows, Packing.of(wanted_lengths, tokens.device))
-        self.forward_flops += (len(self.blocks) - 1) * self._block_flops(lengths, lengths)
-        self.forward_flops += self._block_flops(wanted_lengths, lengths)
-        return self.run(tokens, packing, subset, attend)
-
-    def run(self, tokens: Tensor, packing: Packing, subset: Subset | None, attend: Attend | None = None) -> Tensor:
-        """`forward`, with its plan already on the device."""
         stream = Stream(tokens)
-        for block in self.blocks:
-            arguments = stream, packing, subset if block is self.blocks[-1] else None, attend
-            stream = checkpoint(block, *arguments, use_reentrant=False) if self.recompute else block(*arguments)
-        return stream.normed(self.norm)[1]
+        drop_scales = self._drop_scales(tokens, plan)
+        hidden_states = []
+        for index, block in enumerate(self.blocks):
+            subset = plan.subset if index == len(self.blocks) - 1 else None
+            scales = None if drop_scales is None else drop_scales[:, index]
+            arguments = block, stream, plan.packing, attend, scales, subset
+            if self.activation_checkpointing:
+                stream = checkpoint(_run_block, *arguments, use_reentrant=False)
+            else:
+                stream = _run_block(*arguments)
+            if plan.layers and index in plan.layers:
+                hidden_states.append(stream.summed())
+        _total, states = stream.normed(self.norm)
+        return states if plan.layers is None else torch.stack([states, *hidden_states])
 
-    def _block_flops(self, queries: Tensor, keys: Tensor) -> int:
-        width = self.norm.weight.shape[0]
-        return int(4 * width * (width * (5 * queries + keys) + queries * keys).sum())
+    def _drop_scales(self, tokens: Tensor, plan: StackPlan) -> Tensor | None:
+        """[tokens, depth, 2]: 0 where a token's sequence skips a branch, and else what keeps the mean."""
+        if not (self.training and self.drop_path):
+            return None
+        depth = len(self.blocks)
+        lengths = plan.packing.cu_seqlens.diff()
+        noise = plan.drop_noise
+        if noise is None:
+            noise = torch.rand(lengths.shape[0], depth, 2, device=tokens.device)
+        rates = self.drop_path / depth * torch.arange(1, depth + 1, device=tokens.device)[:, None]
+        scales = (ops.to_device(noise, tokens.device) >= rates) / (1 - rates)
+        return scales.repeat_interleave(lengths, 0, output_size=tokens.shape[0])
+
+
+def _run_block(
+    block: nn.Module,
+    stream: Stream,
+    packing: Packing,
+    attend: Attend | None,
+    drop_scales: Tensor | None,
+    subset: Subset | None,
+) -> Stream:
+    if isinstance(block, Block) and is_plain(block, Block):
+        return block.fused(stream, packing, attend, drop_scales, subset)
+    tokens = block(stream.summed(), packing, attend, drop_scales)  # whoever watches it sees every token
+    return Stream(tokens if subset is None else tokens.index_select(0, subset.rows))

@@ -13,8 +13,8 @@ import tvlt_kernels as ops
 
 from ..batch import Batch, Cells, ClipSettings, Needs
 from ..errors import DataError, SettingError
-from ..models.base import Prompt
 from ..settings import Settings, setting
+from .prompts import Prompt, read_prompts
 from .supervised import BadLabel, LabelEvaluator, LabelLoss, LabelScheme, cell, checked_labels, listed, rivals_above
 from .task import Answer, Task, TaskSpec
 
@@ -97,7 +97,7 @@ def _classifier_scores(model: Any, batch: Batch, choices: list[list[str]], evide
         kind = "rationale" if str(clip.cells.get("kind")).lower() == "rationale" else "answer"
         prompts += [Prompt(place, f"{cell(clip.cells, 'question')} {kind}: {choice}") for choice in choices[place]]
         columns += [[KINDS.index(kind)]] * len(choices[place])
-    outputs = model.classifier(model.read(batch, prompts, evidence == "subtitles", evidence == "sound"))
+    outputs = model.classifier(read_prompts(model, batch, prompts, evidence))
     return outputs.gather(1, ops.to_device(torch.tensor(columns), outputs.device))[:, 0]
 
 

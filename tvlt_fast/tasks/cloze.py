@@ -9,11 +9,11 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipSettings
-from ..models.base import Prompt
 from ..models.reserve import Reserve
 from .choice import ChoiceLabels, ChoiceSettings, choice_task
-from .contrast import unit
+from .contrast import l2_normalize
 from .labels import read_labels
+from .prompts import Prompt, read_prompts
 from .supervised import LabelSettings, cell
 from .task import Task, TaskSpec
 
@@ -32,13 +32,13 @@ def _similarities(model: Reserve, batch: Batch, choices: list[list[str]], eviden
     for place, clip in enumerate(batch.clips):
         before, *after = _BLANK.split(str(cell(clip.cells, "question")), maxsplit=1)
         prompts.append(Prompt(place, before, "".join(after)))
-    blanks = model.head(model.read(batch, prompts, evidence == "subtitles", evidence == "sound"))
+    blanks = model.head(read_prompts(model, batch, prompts, evidence))
     distinct = dict.fromkeys(choice for row in choices for choice in row)
     numbers = {choice: number for number, choice in enumerate(distinct)}
     spans = model.encode_spans([model.tokenizer.encode(choice) for choice in numbers])
     wanted = [place * len(numbers) + numbers[choice] for place, row in enumerate(choices) for choice in row]
     with torch.autocast(spans.device.type, enabled=False):
-        cosines = (unit(blanks) @ unit(spans).T).flatten()
+        cosines = (l2_normalize(blanks) @ l2_normalize(spans).T).flatten()
     return SCALE * cosines.index_select(0, ops.to_device(torch.tensor(wanted), spans.device))
 
 

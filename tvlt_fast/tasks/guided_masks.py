@@ -18,14 +18,16 @@ def count_masked(maskable: Tensor, share: float) -> Tensor:
     return (share * words).round().long().clamp(min=1).minimum(words)
 
 
-def choose_masked(attention: Tensor, maskable: Tensor, share: float, randoms: Sequence[np.random.Generator]) -> Tensor:
+def choose_masked(attention: Tensor, maskable: Tensor, share: float, rngs: Sequence[np.random.Generator]) -> Tensor:
     """The flat places to mask in [groups, slots], group by group. `maskable` is on the host."""
-    (groups, slots), counts = maskable.shape, count_masked(maskable, share)
+    groups, slots = maskable.shape
+    counts = count_masked(maskable, share)
     noise = np.stack(
-        [[each.gumbel(size=slots), *each.choice(3, (2, slots), p=EXTENSIONS), each.random(slots)] for each in randoms]
+        [[rng.gumbel(size=slots), *rng.choice(3, (2, slots), p=EXTENSIONS), rng.random(slots)] for rng in rngs]
     )
     gumbel, left, right, tie_break = ops.to_device(torch.from_numpy(noise).float(), attention.device).unbind(1)
-    allowed, quota = (ops.to_device(each, attention.device) for each in (maskable, counts[:, None]))
+    allowed = ops.to_device(maskable, attention.device)
+    quota = ops.to_device(counts[:, None], attention.device)
 
     def places_by(keys: Tensor) -> Tensor:
         return keys.masked_fill(~allowed, -torch.inf).argsort(dim=1, descending=True, stable=True).argsort(1)

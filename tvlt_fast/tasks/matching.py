@@ -1,6 +1,5 @@
 """Whether a sound or a text belongs to some frames: TVLT's matching objective, and its use for ranking."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,15 +9,17 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipInfo
-from ..models.patches import Part, Patches
-from ..models.tvlt import Tvlt
-from ..ranks import Ranks
-from .inputs import embed_clips
+from ..models.packing import PackedTokens
+from ..models.patches import Patches
+from ..models.tvlt import Language, Planner, Tvlt
+from ..models.tvlt.plan import Modality
+from .inputs import language_of, own_patches, plan_summary, planner_for
 from .masks import drop_tokens
-from .task import Answer, Evaluator, Objective, Pass, Rows
+from .planned import PlannedObjective, PlannedPass
+from .task import Answer, Evaluator, Rows
 
 
-class Matching(Objective):
+class Matching(PlannedObjective):
     """With `both_pairs`, each clip is scored with its own frames and with its partner's; else with one at random."""
 
     def __init__(self, model: Tvlt, weight: float = 1.0, both_pairs: bool = False, drop_ratio: float = 0.0) -> None:
@@ -47,25 +48,28 @@ class Matching(Objective):
     def counts(self, batch: Batch) -> dict[str, int]:
         return dict.fromkeys(self.loss_weights, len(self.pairs(batch)))
 
-    def passes(self, batch: Batch, ranks: Ranks) -> list[Pass]:
-        """In pieces no larger than the batch, so that two pairs a clip need no more memory than one."""
-        pieces = torch.tensor(self.pairs(batch)).split(len(batch.clips))
-        return [functools.partial(self._match, pairs, batch) for pairs in pieces if len(pairs)]
+    def pieces(self, batch: Batch) -> int:
+        """None is larger than the batch, so that two pairs a clip need no more memory than one."""
+        return 2 if len(self.pairs(batch)) > len(batch.clips) else 1
 
-    def _match(self, pairs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        said, shown = pairs.unbind(1)
+    def plan(self, batch: Batch, piece: int) -> PlannedPass:
+        size = len(batch.clips)
+        pairs = self.pairs(batch)[piece * size : (piece + 1) * size]
+        said, shown = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).unbind(1)
         clips = [batch.clips[place] for place in said.tolist()]
-        language, video = self.model.inputs_of(batch)
-        language = language.of_clips(said)
-        video = video.of_clips(shown)
+        language = language_of(self.model, batch).of_clips(said)
+        video = self.model.video_patches(batch.video, batch.frame_counts).of_clips(shown)
         if self.drop_ratio and self.model.training:
             video = drop_tokens(clips, video, self.drop_ratio, "video drop")
             if isinstance(language, Patches):  # subwords are few, and all are kept
                 language = drop_tokens(clips, language, self.drop_ratio, "audio drop")
-        logits = _logits(self.model, self.model.summarise(language, video))
-        belongs = ops.to_device(said == shown, logits.device)
-        loss = F.binary_cross_entropy_with_logits(logits, belongs.float(), reduction="sum")
-        return {"matching_loss": loss, "matching_accuracy": ((logits > 0) == belongs).sum()}
+
+        def losses(logits: Tensor) -> dict[str, Tensor]:
+            belongs = ops.to_device(said == shown, logits.device)
+            loss = F.binary_cross_entropy_with_logits(logits.float(), belongs.float(), reduction="sum")
+            return {"matching_loss": loss, "matching_accuracy": ((logits > 0) == belongs).sum()}
+
+        return PlannedPass(planner_for(self.model, batch, said.tolist()).summary("match", language, video), losses)
 
 
 class MatchEvaluator(Evaluator):
@@ -78,7 +82,7 @@ class MatchEvaluator(Evaluator):
             yield clip, {"match_probability": logit.sigmoid().item() if has_language else None}
 
     def logits(self, batch: Batch) -> Tensor:
-        return _logits(self.model, embed_clips(self.model, batch))
+        return self.model(plan=plan_summary(self.model, batch, "match"))
 
 
 class MatchRanker:
@@ -88,7 +92,7 @@ class MatchRanker:
         self.model = model
 
     def queries(self, batch: Batch) -> list[Tensor]:
-        tokens, counts = self.model.language_tokens(self.model.inputs_of(batch)[0])
+        tokens, counts = self._tokens("language", language_of(self.model, batch))
         return list(tokens.float().split(counts.tolist()))
 
     def candidates(self, batch: Batch) -> list[Tensor]:
@@ -97,20 +101,25 @@ class MatchRanker:
 
     def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
         frames = ops.to_device(candidate[None], queries[0].device)
-        video = self.model.video_tokens(self.model.video_patches(frames)).tokens
+        video = self._tokens("video", self.model.video_patches(frames)).tokens
         scores = []
         for first in range(0, len(queries), at_once):
             some = queries[first : first + at_once]
-            language = Part(torch.cat(some), torch.tensor([len(query) for query in some]))
-            scores.append(_logits(self.model, self.model.fuse(language, Part.repeated(video, len(some)))))
+            language = PackedTokens(torch.cat(some), torch.tensor([len(query) for query in some]))
+            scores.append(self._logits(language, PackedTokens.repeated(video, len(some))))
         return torch.cat(scores)
 
     def search(self, query: Tensor, batch: Batch) -> Tensor:
-        clips = len(batch.clips)
-        video = self.model.video_tokens(self.model.video_patches(batch.video[:clips], batch.frame_counts[:clips]))
-        return _logits(self.model, self.model.fuse(Part.repeated(query, clips), video))
+        video = self._tokens("video", own_patches(self.model, batch))
+        return self._logits(PackedTokens.repeated(query, len(batch.clips)), video)
 
+    @property
+    def _planner(self) -> Planner:
+        return Planner(self.model.config, self.model.cls_token.device)
 
-def _logits(model: Tvlt, states: Tensor) -> Tensor:
-    with torch.autocast(states.device.type, enabled=False):  # bf16 logits would tie all the time
-        return model.match_head(states.float())[:, 0]
+    def _tokens(self, name: Modality, inputs: Language) -> PackedTokens:
+        return PackedTokens(self.model.encode_modality(self._planner.modality(name, inputs)), inputs.counts)
+
+    def _logits(self, language: PackedTokens, video: PackedTokens) -> Tensor:
+        plan = self._planner.fusion_of_counts([language.counts, video.counts])
+        return self.model.match_logits(self.model.fuse([language.tokens, video.tokens], plan))

@@ -11,15 +11,17 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipInfo, ClipSettings, Needs
-from ..models.merlot import FIRST_WORD, MASK, SHUFFLED, START, Merlot
-from ..models.patches import Part, interleave, number_cells
+from ..models.merlot.model import FIRST_WORD, MASK, SHUFFLED, START, Merlot
+from ..models.packing import PackedTokens, interleave, number_cells
+from ..models.padded import Padding
 from ..models.text import Text
 from ..ranks import Ranks
 from ..settings import Settings, setting
 from . import ordering
-from .contrast import paired_contrast
+from .contrast import info_nce
 from .guided_masks import choose_masked, count_masked
 from .masks import corrupt
+from .prompts import merlot_ids
 from .segmented import check_groups
 from .task import Evaluation, Evaluator, Objective, Rows, Task, TaskSpec, gather_means
 
@@ -44,15 +46,20 @@ class MerlotObjective(Objective):
         self.loss_weights = {"word_loss": 1.0, "contrast_loss": 0.25, "order_loss": 1.0}
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        text, size = self._transcript(batch), self.settings.group_size
+        text = self._transcript(batch)
+        groups = self._groups(text)
         return {
-            "word_loss": int(count_masked(self._groups(text).ids >= FIRST_WORD, self.settings.word_mask_ratio).sum()),
+            "word_loss": int(count_masked(_maskable(groups), self.settings.word_mask_ratio).sum()),
             "contrast_loss": len(self._spoken_segments(text)),
-            "order_loss": len(self._groups(text).ids) * size**2,
+            "order_loss": len(groups.ids) * self.settings.group_size**2,
         }
 
     def _transcript(self, batch: Batch) -> Text:
-        return self.model.transcript(batch.clips, self.segments)
+        """[clips, segments * segment_tokens]: each segment starts its own block of slots with START."""
+        size = self.model.config.segment_tokens
+        said = [" ".join(words) for clip in batch.clips for words in clip.words_by_part(self.segments)]
+        rows = [[START, *merlot_ids(self.model, words)][:size] for words in said]
+        return Text(Text.of(rows, size).ids.view(len(batch.clips), -1))
 
     def _groups(self, text: Text) -> Text:
         return Text(text.ids.view(-1, self.settings.group_size * self.model.config.segment_tokens))
@@ -60,73 +67,70 @@ class MerlotObjective(Objective):
     def _spoken_segments(self, text: Text) -> Tensor:
         return (text.ids.view(-1, self.model.config.segment_tokens)[:, 1] >= 0).nonzero()[:, 0]
 
-    def _randoms(self, clips: list[ClipInfo], purpose: str) -> list[np.random.Generator]:
+    def _rngs(self, clips: list[ClipInfo], purpose: str) -> list[np.random.Generator]:
         """One for each group."""
         groups = self.segments // self.settings.group_size
         return [clip.random(f"{purpose} {group}") for clip in clips for group in range(groups)]
 
     def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
-        model, text = self.model, self._transcript(batch)
-        groups, device = self._groups(text), batch.video.device
+        model = self.model
+        text = self._transcript(batch)
+        groups = self._groups(text)
+        device = batch.video.device
         cls_states, grid = model.frame_encoder(batch.own_video().flatten(0, 1))
         segment_states, attention = model.read_alone(text)
         spoken = ops.to_device(self._spoken_segments(text), device)
-        said, shown = (each.index_select(0, spoken) for each in (segment_states, cls_states[:, 1]))
-        contrast = paired_contrast(model.text_head(said), model.frame_head(shown), 1 / TEMPERATURE, ranks)
+        said = segment_states.index_select(0, spoken)
+        shown = cls_states[:, 1].index_select(0, spoken)
+        contrast = info_nce(model.text_head(said), model.frame_head(shown), 1 / TEMPERATURE, ranks)
 
         ids, corrupted, masked = self._masked_words(groups, attention, batch.clips)
-        indices = torch.from_numpy(np.stack([self._shuffled(each) for each in self._randoms(batch.clips, "order")]))
+        indices = torch.from_numpy(np.stack([self._shuffled(rng) for rng in self._rngs(batch.clips, "order")]))
         words, frames = self._joint_states(groups, corrupted, model.frame_tokens(cls_states, grid, indices.flatten()))
         logits = model.word_logits(words.index_select(0, masked)).float()
 
         segments = self._segment_states(groups, words)
         is_shuffled = indices >= SHUFFLED
         weights = ops.to_device(torch.where(is_shuffled[:, None] | is_shuffled[..., None], 1.0, EASY_PAIR), device)
-        pairs = (
-            ordering.pair_logits(model.text_frame_head, segments, frames),
-            ordering.pair_logits(model.frame_frame_head, frames, frames),
-        )
+        text_to_frame = ordering.pair_losses(ordering.pair_logits(model.text_frame_head, segments, frames))
+        frame_to_frame = ordering.pair_losses(ordering.pair_logits(model.frame_frame_head, frames, frames))
         return {
             "word_loss": F.cross_entropy(logits, ids.index_select(0, masked), reduction="sum"),
             "contrast_loss": contrast,
-            "order_loss": (weights * (ordering.pair_losses(pairs[0]) + ordering.pair_losses(pairs[1]))).sum(),
+            "order_loss": (weights * (text_to_frame + frame_to_frame)).sum(),
         }
 
     def _masked_words(self, groups: Text, attention: Tensor, clips: list[ClipInfo]) -> tuple[Tensor, Tensor, Tensor]:
         """The packed ids, the same after corruption, and which of them are to be predicted."""
-        randoms, ids = self._randoms(clips, "word mask"), range(FIRST_WORD, self.model.config.vocabulary)
-        others = np.stack(
-            [corrupt(row, random, MASK, ids) for row, random in zip(groups.ids.numpy(), randoms, strict=True)]
-        )
-        plan = (
-            groups.ids[groups.present],
-            torch.from_numpy(others)[groups.present],
-            number_cells(groups.present).clamp(min=0),
-        )
-        true, replaced, rows = (ops.to_device(each, attention.device) for each in plan)
-        places = choose_masked(attention[rows], groups.ids >= FIRST_WORD, self.settings.word_mask_ratio, randoms)
-        masked = rows.flatten().index_select(0, places)
+        rngs = self._rngs(clips, "word mask")
+        ids = range(FIRST_WORD, self.model.config.vocabulary)
+        others = np.stack([corrupt(row, rng, MASK, ids) for row, rng in zip(groups.ids.numpy(), rngs, strict=True)])
+        true = ops.to_device(groups.ids[groups.present], attention.device)
+        replaced = ops.to_device(torch.from_numpy(others)[groups.present], attention.device)
+        padding = Padding(groups.present, attention.device)
+        places = choose_masked(padding.pad(attention), _maskable(groups), self.settings.word_mask_ratio, rngs)
+        masked = padding.sources.flatten().index_select(0, places)
         return true, true.index_copy(0, masked, replaced.index_select(0, masked)), masked
 
-    def _shuffled(self, random: np.random.Generator) -> np.ndarray:
+    def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
         size = self.settings.group_size
         indices = np.arange(size)
-        if random.random() < self.settings.shuffle_probability:
-            chosen = random.permutation(size)[: random.integers(2, size + 1)]
-            indices[chosen] = SHUFFLED + random.permutation(size)[: len(chosen)]
+        if rng.random() < self.settings.shuffle_probability:
+            chosen = rng.permutation(size)[: rng.integers(2, size + 1)]
+            indices[chosen] = SHUFFLED + rng.permutation(size)[: len(chosen)]
         return indices
 
     def _joint_states(self, groups: Text, ids: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Every word's state, packed, and each frame's first, [groups, group_size, width]."""
-        count, size = len(groups.ids), self.settings.group_size
+        size = self.settings.group_size
         is_first = (torch.arange(frames.shape[1]) == 0).repeat(len(frames))
         words = self.model.joint_words(self.model.words(ids), groups)
-        parts = words, Part.even(frames.view(count, -1, frames.shape[2]))
-        states = self.model.joint(*interleave(*parts, read=[True, is_first]))
+        shown = PackedTokens.even(frames.view(len(groups.ids), -1, frames.shape[2]))
+        tokens, plan = interleave([words, shown], read=[True, is_first])
+        states = self.model.joint(tokens, plan)
         rows = number_cells(F.pad(groups.present, (0, size), value=True))
-        word_rows, frame_rows = (
-            ops.to_device(each, ids.device) for each in (rows[:, :-size][groups.present], rows[:, -size:])
-        )
+        word_rows = ops.to_device(rows[:, :-size][groups.present], ids.device)
+        frame_rows = ops.to_device(rows[:, -size:], ids.device)
         return states.index_select(0, word_rows), states[frame_rows]
 
     def _segment_states(self, groups: Text, words: Tensor) -> Tensor:
@@ -134,18 +138,24 @@ class MerlotObjective(Objective):
         return words[ops.to_device(starts, words.device)]
 
     def story_orders(self, batch: Batch) -> Iterator[list[int]]:
-        groups, size = self._groups(self._transcript(batch)), self.settings.group_size
+        groups = self._groups(self._transcript(batch))
+        size = self.settings.group_size
         cls_states, grid = self.model.frame_encoder(batch.own_video().flatten(0, 1))
-        ids, draws = ops.to_device(groups.ids[groups.present], batch.video.device), []
+        ids = ops.to_device(groups.ids[groups.present], batch.video.device)
+        draws = []
         for draw in range(2):
             indices = SHUFFLED + np.concatenate(
-                [each.permutation(size) for each in self._randoms(batch.clips, f"story {draw}")]
+                [rng.permutation(size) for rng in self._rngs(batch.clips, f"story {draw}")]
             )
             words, frames = self._joint_states(
                 groups, ids, self.model.frame_tokens(cls_states, grid, torch.from_numpy(indices))
             )
             draws.append(ordering.pair_logits(self.model.text_frame_head, self._segment_states(groups, words), frames))
         return map(ordering.best_order, torch.stack(draws)[..., 1:].softmax(-1).mean(0).cpu())
+
+
+def _maskable(groups: Text) -> Tensor:
+    return groups.ids >= FIRST_WORD
 
 
 class StoryEvaluator(Evaluator):
@@ -155,7 +165,9 @@ class StoryEvaluator(Evaluator):
         self.objective = objective
 
     def score(self, task: Task, rows: Rows) -> Evaluation:
-        records = [ordering.judge(order) for batch in rows.clips() for order in self.objective.story_orders(batch)]
+        records = [
+            ordering.order_metrics(order) for batch in rows.clips() for order in self.objective.story_orders(batch)
+        ]
         return Evaluation(gather_means(records, rows.ranks))
 
 

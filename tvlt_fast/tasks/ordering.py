@@ -11,7 +11,8 @@ OTHER_VIDEO, SAME_TIME, EARLIER, LATER = range(4)
 
 def relations(first: Tensor, second: Tensor) -> Tensor:
     """The class of each pair of times, [..., first, second]."""
-    first, second = first[..., :, None], second[..., None, :]
+    first = first[..., :, None]
+    second = second[..., None, :]
     return SAME_TIME + (EARLIER - SAME_TIME) * (first < second) + (LATER - SAME_TIME) * (first > second)
 
 
@@ -32,8 +33,9 @@ def best_order(chances: Tensor) -> list[int]:
     return orders[chances.log()[None].take_along_dim(implied[..., None], 3).sum((1, 2, 3)).argmax()].tolist()
 
 
-def judge(order: list[int]) -> dict[str, float]:
-    count, pairs = len(order), list(itertools.combinations(order, 2))
+def order_metrics(order: list[int]) -> dict[str, float]:
+    count = len(order)
+    pairs = list(itertools.combinations(order, 2))
     return {
         "spearman": 1 - 6 * sum((place - true) ** 2 for true, place in enumerate(order)) / (count**3 - count),
         "pairwise_accuracy": sum(first < second for first, second in pairs) / len(pairs),

@@ -1,24 +1,25 @@
 """TVLT's pretraining: matching and masked autoencoding, with masked language modelling in the text counterpart."""
 
 import dataclasses
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipSettings
 from ..errors import SettingError
 from ..models.patches import FRAME_PATCHES, Patches, count_audio_patches
-from ..models.tvlt import Language, Tvlt
-from ..ranks import Ranks
+from ..models.tvlt import MaskedInputs, Tvlt
 from ..settings import Settings, setting
-from .inputs import needs_of
+from .inputs import language_of, needs_of, own_patches, planner_for, subwords
 from .masks import PatchMask, WordMask
 from .matching import MatchEvaluator, Matching, MatchRanker
 from .pictures import draw_reconstruction
-from .task import Evaluator, Objective, Task, TaskSpec
+from .planned import PlannedObjective, PlannedPass
+from .task import Evaluator, Task, TaskSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class PretrainSettings(Settings):
     word_mask_ratio: float = setting(0.15, "the share of the subwords that is predicted", low=0.01, high=1)
 
 
-class MaskedAutoencoding(Objective):
+class MaskedAutoencoding(PlannedObjective):
     def __init__(self, model: Tvlt, settings: PretrainSettings) -> None:
         if model.decoder is None:
             raise SettingError("masked autoencoding needs a decoder: set decoder_depth, or reconstruction_weight to 0")
@@ -52,8 +53,13 @@ class MaskedAutoencoding(Objective):
         }
         return {term: counts[term] for term in self.loss_weights}
 
-    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
-        return dict(zip(self.loss_weights, self.model.reconstruction_errors(*self._masked(batch)), strict=True))
+    def plan(self, batch: Batch, piece: int = 0) -> PlannedPass:
+        masked = self._masked(batch)
+
+        def losses(predictions: list[Tensor]) -> dict[str, Tensor]:
+            return dict(zip(self.loss_weights, reconstruction_errors(predictions, masked), strict=True))
+
+        return PlannedPass(planner_for(self.model, batch).reconstruction(masked), losses)
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         return {"reconstruction": self.draw(batch)}
@@ -61,7 +67,10 @@ class MaskedAutoencoding(Objective):
     def draw(self, batch: Batch) -> Tensor:
         """The first clip's reconstruction."""
         first = dataclasses.replace(batch, clips=batch.clips[:1], waveforms=batch.waveforms[:1])
-        return draw_reconstruction(self.model, *self._masked(first))
+        masked = self._masked(first)
+        with torch.no_grad():
+            predictions = self.model(plan=planner_for(self.model, first).reconstruction(masked))
+        return draw_reconstruction(masked, predictions)
 
     def _masks(self) -> tuple[PatchMask, PatchMask]:
         """Validation decodes every hidden patch, so that its losses compare across recipes."""
@@ -71,17 +80,26 @@ class MaskedAutoencoding(Objective):
             PatchMask("video", self.settings.video_mask_ratio, decoded_ratio),
         )
 
-    def _masked(self, batch: Batch) -> tuple[Language, Patches, Tensor | None, Tensor]:
+    def _masked(self, batch: Batch) -> MaskedInputs:
         audio_mask, video_mask = self._masks()
-        language, video = self.model.inputs_of(batch)
-        video, shown_video = video_mask.draw(batch.clips, video.of_clips(torch.arange(len(batch.clips))))
+        language = language_of(self.model, batch)
+        video, shown_video = video_mask.draw(batch.clips, own_patches(self.model, batch))
         shown_audio = None
         if isinstance(language, Patches):
             language, shown_audio = audio_mask.draw(batch.clips, language)
-        return language, video, shown_audio, shown_video
+        return MaskedInputs(language, video, shown_audio, shown_video)
 
 
-class MaskedLanguageModelling(Objective):
+def reconstruction_errors(predictions: list[Tensor], masked: MaskedInputs) -> list[Tensor]:
+    """Each hidden patch's mean squared error, summed: one number for any audio, and one for video."""
+    errors = []
+    for prediction, (patches, shown) in zip(predictions, masked.modalities, strict=True):
+        index = patches.where(~shown).index
+        errors.append(ops.masked_mse(prediction, patches.source, index, patches.size, patches.heights))
+    return errors
+
+
+class MaskedLanguageModelling(PlannedObjective):
     def __init__(self, model: Tvlt, settings: PretrainSettings) -> None:
         self.model = model
         self.ratio = settings.word_mask_ratio
@@ -92,21 +110,24 @@ class MaskedLanguageModelling(Objective):
         return WordMask(self.ratio, self.model.tokenizer.special("[MASK]"), range(self.model.config.vocabulary))
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        text = self.model.subwords([clip.text for clip in batch.clips])
+        text = subwords(self.model, [clip.text for clip in batch.clips])
         return {"word_loss": sum(map(self.mask.quota, text.counts.tolist()))}
 
-    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
-        text, video = self.model.inputs_of(batch)
-        assert not isinstance(text, Patches)
+    def plan(self, batch: Batch, piece: int = 0) -> PlannedPass:
+        text = subwords(self.model, [clip.text for clip in batch.clips])
         corrupted, asked = self.mask.draw(batch.clips, text)
-        frames = self.model.video_tokens(video.of_clips(torch.arange(len(batch.clips))))
-        states = self.model.fuse(self.model.language_tokens(corrupted), frames, asked[text.present])
-        targets = ops.to_device(text.ids[asked], states.device)
-        return {"word_loss": F.cross_entropy(self.model.word_head(states).float(), targets, reduction="sum")}
+
+        def losses(logits: Tensor) -> dict[str, Tensor]:
+            targets = ops.to_device(text.ids[asked], logits.device)
+            return {"word_loss": F.cross_entropy(logits.float(), targets, reduction="sum")}
+
+        return PlannedPass(
+            planner_for(self.model, batch).words(corrupted, own_patches(self.model, batch), asked), losses
+        )
 
 
-def build(model: Tvlt, settings: PretrainSettings, _clips: ClipSettings | None = None) -> Task:
-    objectives: list[Objective] = []
+def _objectives(model: Tvlt, settings: PretrainSettings) -> list[PlannedObjective]:
+    objectives: list[PlannedObjective] = []
     if settings.matching_weight:
         objectives.append(Matching(model, settings.matching_weight, drop_ratio=settings.matching_drop_ratio))
     if settings.reconstruction_weight:
@@ -115,9 +136,40 @@ def build(model: Tvlt, settings: PretrainSettings, _clips: ClipSettings | None =
         objectives.append(MaskedLanguageModelling(model, settings))
     if not objectives:
         raise SettingError("matching_weight and reconstruction_weight cannot both be 0")
+    return objectives
+
+
+def build(model: Tvlt, settings: PretrainSettings, _clips: ClipSettings) -> Task:
+    objectives = _objectives(model, settings)
     if not settings.matching_weight:
         return Task(model, objectives, Evaluator(), needs_of(model))
     return Task(model, objectives, MatchEvaluator(model), needs_of(model), MatchRanker(model))
 
 
 SPEC = TaskSpec(build, PretrainSettings)
+
+
+def pretraining_losses(model: nn.Module, batch: Batch, **settings: Any) -> dict[str, Tensor]:
+    """The `pretrain` recipe's "loss" on one batch, ready for backward, and each of its terms as a mean.
+
+    `model` is a Tvlt, or a wrapper such as DDP around one, and is called once. Keywords are fields of that recipe,
+    such as `video_mask_ratio`. A term to which no clip contributes is 0.
+    """
+    inner = next((module for module in model.modules() if isinstance(module, Tvlt)), None)
+    if inner is None:
+        raise TypeError(f"model must be a Tvlt or hold one, and this {type(model).__name__} does not")
+    if not batch.clips:
+        raise ValueError("the batch has no readable clip")
+    batch = batch.to(inner.cls_token.device)
+    objectives = _objectives(inner, PretrainSettings(**settings))
+    planned = [objective.plan(batch, 0) for objective in objectives]  # each has one piece in this recipe
+    outputs = model(plan=[planned_pass.plan for planned_pass in planned])
+    terms = {}
+    weighted = []
+    for objective, planned_pass, output in zip(objectives, planned, outputs, strict=True):
+        counts = objective.counts(batch)
+        for term, total in planned_pass.losses(output).items():
+            terms[term] = total / max(counts[term], 1)
+            if objective.loss_weights[term]:
+                weighted.append(objective.loss_weights[term] * terms[term])
+    return {"loss": torch.stack(weighted).sum()} | terms

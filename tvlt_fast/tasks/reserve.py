@@ -9,13 +9,15 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, ClipSettings, Needs
+from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..errors import SettingError
-from ..models.reserve import FRAME_QUERY, MASK, MASK_AUDIO, READ, THIRDS, Reserve
+from ..models.reserve import Reserve
+from ..models.reserve.sequences import FRAME_QUERY, MASK, MASK_AUDIO, READ, THIRDS
 from ..ranks import Ranks
 from ..settings import Settings, setting
-from .contrast import paired_contrast
-from .reserve_scripts import Lesson, Planner
+from .contrast import info_nce
+from .prompts import mel_thirds
+from .reserve_sequences import SpanPlan, SpanPlanner
 from .segmented import check_groups
 from .task import Objective, Task, TaskSpec
 
@@ -34,49 +36,58 @@ class SpanContrast(Objective):
 
     def __init__(self, model: Reserve, settings: ReserveSettings, segments: int) -> None:
         self.model = model
-        self.settings = settings
+        self.planner = SpanPlanner(model, segments, settings.group_size, settings.web_text)
         self.segments = segments
         self.loss_weights = dict.fromkeys(TERMS, 1.0)
+        self._counted: tuple[list[ClipInfo], SpanPlan] | None = None  # kept from `counts` for `losses`
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        kinds, about = _masks(self._lesson(batch))
-        return {term: int(((kinds == kind) & (about >= 0)).sum()) for term, kind in TERMS.items()}
-
-    def _lesson(self, batch: Batch) -> Lesson:
-        if self.settings.web_text and not Path(self.settings.web_text).is_file():
-            raise SettingError(f"web_text {self.settings.web_text} is not a file")
-        planner = Planner(self.model, self.segments, self.settings.group_size, self.settings.web_text)
-        whole = Lesson([], [])
-        for place, clip in enumerate(batch.clips):
-            lesson = planner.plan(clip, place, len(whole.spans))
-            whole.scripts += lesson.scripts
-            whole.spans += lesson.spans
-        return whole
+        plan = self._plan(batch.clips)
+        self._counted = batch.clips, plan
+        kinds, targets = _read_tokens(plan)
+        return {term: int(((kinds == kind) & (targets >= 0)).sum()) for term, kind in TERMS.items()}
 
     def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
-        model, lesson, segments = self.model, self._lesson(batch), self.segments
+        model = self.model
+        counted = self._counted
+        self._counted = None
+        plan = counted[1] if counted and counted[0] is batch.clips else self._plan(batch.clips)
         frames, frame_tokens = model.encode_frames(batch.own_video())
-        sounds, audio_tokens = model.encode_audio(batch, segments)
-        guesses = model.head(model.encode_jointly(lesson.scripts, frame_tokens, audio_tokens))
-        (kinds, about), answers = _masks(lesson), (frames, sounds, model.encode_spans(lesson.spans))
+        sounds, audio_tokens = model.encode_audio(mel_thirds(batch, self.segments, model.config.audio_frames))
+        guesses = model.head(model.encode_jointly(plan.sequences, frame_tokens, audio_tokens))
+        answers = frames, sounds, model.encode_spans(plan.spans)
+        kinds, targets = _read_tokens(plan)
 
-        def rows(tensor: Tensor, index: Tensor) -> Tensor:
-            return tensor.index_select(0, ops.to_device(index, tensor.device))
-
-        heard = torch.tensor([clip.samples > 0 for clip in batch.clips]).repeat_interleave(THIRDS * segments)
-        unasked = rows(sounds, heard.index_fill(0, about[kinds == MASK_AUDIO], False).nonzero()[:, 0])
-        scales, losses = model.log_scales.clamp(max=math.log(MAX_SCALE)).exp(), {}
+        heard = torch.tensor([clip.samples > 0 for clip in batch.clips]).repeat_interleave(THIRDS * self.segments)
+        unasked = _rows(sounds, heard.index_fill(0, targets[kinds == MASK_AUDIO], False).nonzero()[:, 0])
+        scales = model.log_scales.clamp(max=math.log(MAX_SCALE)).exp()
+        losses = {}
         for (term, kind), answer, scale in zip(TERMS.items(), answers, scales, strict=True):
-            asked = ((kinds == kind) & (about >= 0)).nonzero()[:, 0]
-            decoys = unasked if kind == MASK_AUDIO else None
-            losses[term] = paired_contrast(rows(guesses, asked), rows(answer, about[asked]), scale, ranks, decoys)
+            asked = ((kinds == kind) & (targets >= 0)).nonzero()[:, 0]
+            negatives = unasked if kind == MASK_AUDIO else None
+            losses[term] = info_nce(_rows(guesses, asked), _rows(answer, targets[asked]), scale, ranks, negatives)
         return losses
 
+    def _plan(self, clips: list[ClipInfo]) -> SpanPlan:
+        web_text = self.planner.web_text
+        if web_text and not Path(web_text).is_file():
+            raise SettingError(f"web_text {web_text} is not a file")
+        whole = SpanPlan([], [])
+        for place, clip in enumerate(clips):
+            plan = self.planner.plan(clip, place, len(whole.spans))
+            whole.sequences += plan.sequences
+            whole.spans += plan.spans
+        return whole
 
-def _masks(lesson: Lesson) -> tuple[Tensor, ...]:
-    """The id of each token that is read, and what it refers to."""
-    masks = [(kind, about) for script in lesson.scripts for kind, _, about in script.tokens if kind in READ]
-    return torch.tensor(masks).unbind(1)
+
+def _rows(tensor: Tensor, index: Tensor) -> Tensor:
+    return tensor.index_select(0, ops.to_device(index, tensor.device))
+
+
+def _read_tokens(plan: SpanPlan) -> tuple[Tensor, ...]:
+    """The id of each token that is read, and its target."""
+    read = [(token.id, token.target) for sequence in plan.sequences for token in sequence.tokens if token.id in READ]
+    return torch.tensor(read).unbind(1)
 
 
 def build(model: Reserve, settings: ReserveSettings, clips: ClipSettings) -> Task:

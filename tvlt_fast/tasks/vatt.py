@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ..batch import Batch, ClipInfo, ClipSettings, Needs
 from ..models.patches import Patches
+from ..models.text import Text
 from ..models.vatt import Vatt
+from ..models.vatt.config import MAX_WORDS
 from ..ranks import Ranks
 from ..settings import Settings, setting
-from .contrast import multiple_instance_contrast, unit
+from .contrast import l2_normalize, mil_nce
 from .inputs import embed_clips
 from .masks import drop_tokens
 from .retrieval import RecallEvaluator
@@ -42,18 +44,20 @@ class VattContrast(Objective):
     def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
         model = self.model
         clips = batch.clips
-        states = model.encode_video(self._kept(model.tubelets(batch), clips, "video"))
+        tubelets = model.tubelets(batch.own_video(), batch.frame_counts[: len(clips)])
+        states = model.encode_video(self._kept(tubelets, clips, "video"))
         # The heads see every rank's clips, so their batch norms are synchronised.
         states, first = ranks.all_gather(states.float())
         fine, coarse = _common_spaces(model, states)
         heard = torch.tensor([place for place, clip in enumerate(clips) if clip.samples], dtype=torch.int64)
-        audio = model.encode_audio(self._kept(model.audio_patches(batch), clips, "audio").of_clips(heard))
+        patches = model.audio_patches(batch.waveforms, [clip.samples for clip in clips])
+        audio = model.encode_audio(self._kept(patches, clips, "audio").of_clips(heard))
         sentences = [self._sentences(clip) for clip in clips]
-        text = model.encode_text([sentence for own in sentences for sentence in own])
+        text = _encode_text(model, [sentence for own in sentences for sentence in own])
         described = torch.repeat_interleave(torch.tensor([len(own) for own in sentences]))
         return {
-            "audio_loss": multiple_instance_contrast(fine, audio, heard, 1 / TEMPERATURE, ranks, first),
-            "text_loss": multiple_instance_contrast(coarse, text, described, 1 / TEMPERATURE, ranks, first),
+            "audio_loss": mil_nce(fine, audio, heard, 1 / TEMPERATURE, ranks, first),
+            "text_loss": mil_nce(coarse, text, described, 1 / TEMPERATURE, ranks, first),
         }
 
     def _sentences(self, clip: ClipInfo) -> list[str]:
@@ -73,18 +77,22 @@ class TextRanker:
         self.model = model
 
     def queries(self, batch: Batch) -> list[Tensor]:
-        vectors = unit(self.model.encode_text([clip.text for clip in batch.clips]))
+        vectors = l2_normalize(_encode_text(self.model, [clip.text for clip in batch.clips]))
         return [vector[None][: bool(clip.text)] for vector, clip in zip(vectors, batch.clips, strict=True)]
 
     def candidates(self, batch: Batch) -> list[Tensor]:
         _fine, coarse = _common_spaces(self.model, embed_clips(self.model, batch))
-        return list(unit(coarse))
+        return list(l2_normalize(coarse))
 
     def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
         return (torch.cat(queries) * candidate).sum(1)
 
     def search(self, query: Tensor, batch: Batch) -> Tensor:
         return (torch.stack(self.candidates(batch)) * query).sum(1)
+
+
+def _encode_text(model: Vatt, sentences: list[str]) -> Tensor:
+    return model.encode_text(Text.of([model.tokenizer.encode(sentence)[:MAX_WORDS] for sentence in sentences]))
 
 
 def _common_spaces(model: Vatt, states: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import tvlt_kernels as ops
 
 from ..batch import Batch
 from ..errors import OutOfMemory
-from ..models.transformer import Transformer
+from ..models.flops import FlopCounter
 from ..ranks import Ranks
 from ..recipes.runtime import autocast
 from ..recipes.training_settings import TrainSettings
@@ -27,9 +27,9 @@ class Trainer:
         self.ranks = ranks
         model: nn.Module = task.model.to(ranks.device).train()
         ranks.broadcast_([*model.parameters(), *model.buffers()])
-        self.stacks = [module for module in model.modules() if isinstance(module, Transformer)]
-        for stack in self.stacks:
-            stack.recompute = settings.recompute
+        if settings.recompute:
+            task.model.set_activation_checkpointing()
+        self._flops = FlopCounter(model)
         self._frozen = freeze_encoder(model) if settings.freeze_encoder else []
         self.optimizer = build_optimizer(model, settings)
 
@@ -65,7 +65,7 @@ class Trainer:
 
     def accumulate(self, batches: Iterable[Batch], counts: Tensor) -> None:
         """Gradient accumulation over the step's micro-batches, which are taken one at a time."""
-        with ops.fused_gradient_accumulation():
+        with ops.fused_gradient_accumulation(), self._flops.counting():
             for batch in batches:
                 try:
                     self._forward_backward(batch, counts)
@@ -124,13 +124,12 @@ class Trainer:
             param.grad = None
         for param in self._frozen:
             param.requires_grad_(True)
+        if self.settings.recompute:
+            self.task.model.set_activation_checkpointing(False)
 
     def take_flops(self) -> int:
         """This rank's forward and backward arithmetic since the last call, not counting recomputation."""
-        flops = (1 if self.settings.freeze_encoder else 3) * sum(stack.forward_flops for stack in self.stacks)
-        for stack in self.stacks:
-            stack.forward_flops = 0
-        return flops
+        return (1 if self.settings.freeze_encoder else 3) * self._flops.take()
 
     def state(self) -> dict[str, Tensor]:
         moments = {

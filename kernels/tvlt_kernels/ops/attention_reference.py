@@ -1,6 +1,7 @@
 """Packed attention in PyTorch, sequence by sequence.
 
 Its loop depends on tensor values, which torch.compile cannot trace, so there it runs inside an opaque op.
+An exported program must hold PyTorch's own ops alone, so there the sequences are padded instead.
 """
 
 import contextlib
@@ -25,12 +26,33 @@ def parts(packed: Tensor, queries: Tensor | None, qkv_bias: Tensor | None) -> tu
 
 
 def reference(
-    packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, _max_keys: int, _max_queries: int,
+    packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
     qkv_bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    attend = _opaque if torch.compiler.is_compiling() else _each_sequence
     q, k, v = parts(packed, queries, qkv_bias)
+    if torch.compiler.is_exporting():
+        return _padded(q, k, v, cu_keys.long(), cu_queries.long(), max_keys, max_queries)
+    attend = _opaque if torch.compiler.is_compiling() else _each_sequence
     return attend(q, k, v, cu_keys, cu_queries)
+
+
+def _padded(
+    q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int
+) -> Tensor:
+    def pad(tokens: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
+        """[sequences, heads, max_len, dim], with zeros past each end."""
+        rows = cu_seqlens[:-1, None] + torch.arange(max_len, device=tokens.device)
+        rows = (rows + 1).where(rows < cu_seqlens[1:, None], 0)
+        return F.pad(tokens, (0, 0, 0, 0, 1, 0))[rows].transpose(1, 2)
+
+    # An empty sequence attends to one key of zeros, which gives zeros instead of NaN.
+    key_counts = (cu_keys[1:] - cu_keys[:-1]).clamp(min=1)
+    mask = torch.arange(max_keys, device=k.device) < key_counts[:, None, None, None]
+    queries = pad(q, cu_queries, max_queries)
+    out = F.scaled_dot_product_attention(queries, pad(k, cu_keys, max_keys), pad(v, cu_keys, max_keys), mask)
+    rows = torch.arange(q.shape[0], device=q.device)
+    sequences = (rows[:, None] >= cu_queries[1:]).long().sum(1)
+    return out.transpose(1, 2)[sequences, rows - cu_queries[sequences]]
 
 
 def _each_sequence(q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor) -> Tensor:

@@ -7,30 +7,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..layers import is_plain
+
 
 class NormedConvolution(nn.Module):
     def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs, size, size) / math.sqrt(inputs * size * size))
-        self.norm, self.stride = (
-            nn.GroupNorm(math.gcd(32, outputs // 2 if outputs < 32 else outputs), outputs, 1e-4),
-            stride,
-        )
+        self.norm = nn.GroupNorm(math.gcd(32, outputs // 2 if outputs < 32 else outputs), outputs, 1e-4)
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
         weight = F.layer_norm(self.weight, self.weight.shape[1:], eps=1e-5)
         x = F.conv2d(x, weight, None, self.stride, weight.shape[2] // 2)
+        if not is_plain(self.norm, nn.GroupNorm):
+            return self.norm(x)
         # Autocast would make the norm write float32, which doubles the largest activations in the model.
         with torch.autocast(x.device.type, enabled=False):
-            scale, shift = (each.to(x.dtype) for each in (self.norm.weight, self.norm.bias))
+            scale = self.norm.weight.to(x.dtype)
+            shift = self.norm.bias.to(x.dtype)
             return F.group_norm(x, self.norm.num_groups, scale, shift, self.norm.eps)
 
 
 class Bottleneck(nn.Module):
     def __init__(self, inputs: int, inner: int, first: bool, halves: bool) -> None:
         super().__init__()
-        self.narrow, self.mix = NormedConvolution(inputs, inner, 1), NormedConvolution(inner, inner, 3)
-        self.widen, self.pool = NormedConvolution(inner, 4 * inner, 1), nn.AvgPool2d(2) if halves else nn.Identity()
+        self.narrow = NormedConvolution(inputs, inner, 1)
+        self.mix = NormedConvolution(inner, inner, 3)
+        self.widen = NormedConvolution(inner, 4 * inner, 1)
+        self.pool = nn.AvgPool2d(2) if halves else nn.Identity()
         self.shortcut = NormedConvolution(inputs, 4 * inner, 1) if first else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:

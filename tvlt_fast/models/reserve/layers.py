@@ -1,6 +1,7 @@
 """RESERVE's encoders: the shared stack with coordinates in place of learned positions, and attention pooling."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +9,11 @@ from torch import Tensor, nn
 
 import tvlt_kernels as ops
 
-from .patches import Part, interleave, learned
-from .transformer import Style, Transformer, linear
+from ..layers import learned, linear
+from ..packing import PackedTokens, join, plan_join
+from ..transformer import BlockOptions, Transformer
 
 SCALED_CHANNELS = 32
-STYLE = Style(1e-5, output_biases=False, quick_gelu=True)
 
 
 def centred(count: int) -> Tensor:
@@ -44,35 +45,39 @@ class PositionScaling:
 
 
 class Encoder(nn.Module):
-    def __init__(self, width: int, depth: int, heads: int) -> None:
+    def __init__(self, width: int, depth: int, heads: int, drop_path: float) -> None:
         super().__init__()
-        self.norm, self.stack, self.head_size = (
-            nn.LayerNorm(width),
-            Transformer(width, depth, heads, STYLE),
-            width // heads,
-        )
+        options = BlockOptions(1e-5, drop_path=drop_path, output_biases=False, activation="quick_gelu")
+        self.norm = nn.LayerNorm(width)
+        self.stack = Transformer(width, depth, heads, options)
+        self.head_size = width // heads
 
-    def forward(self, tokens: Tensor, lengths: Tensor, wanted: Tensor | None, coordinates: Tensor) -> Tensor:
-        """`coordinates` is [tokens, axes], on the host."""
-        attend = PositionScaling(ops.to_device(coordinates.float(), tokens.device), self.head_size)
-        return self.stack(self.norm(tokens.to(self.norm.weight.dtype)), lengths, wanted, attend)
+    def forward(
+        self, parts: Sequence[PackedTokens], coordinates: Sequence[Tensor], read: Sequence[bool | Tensor] | None
+    ) -> Tensor:
+        """On one sequence a clip, joined as by `plan_join`. Each part has [tokens, axes] coordinates on the host."""
+        device = parts[0].tokens.device
+        places, plan = plan_join([part.counts for part in parts], device, read)
+        tokens = join([part.tokens for part in parts], places)
+        attend = PositionScaling(ops.to_device(join(coordinates, places).float(), device), self.head_size)
+        return self.stack(self.norm(tokens.to(next(self.parameters()).dtype)), plan, attend)
 
 
 class SummarisingEncoder(nn.Module):
     """With a [CLS] token, which has zero coordinates and is read through a linear layer."""
 
-    def __init__(self, width: int, depth: int, heads: int) -> None:
+    def __init__(self, width: int, depth: int, heads: int, drop_path: float) -> None:
         super().__init__()
-        self.cls_token, self.encoder, self.summary = learned(width), Encoder(width, depth, heads), linear(width, width)
+        self.cls_token = learned(width)
+        self.encoder = Encoder(width, depth, heads, drop_path)
+        self.summary = linear(width, width)
 
-    def forward(self, part: Part, coordinates: Tensor, keep_tokens: bool) -> tuple[Tensor, Tensor]:
+    def forward(self, part: PackedTokens, coordinates: Tensor, keep_tokens: bool) -> tuple[Tensor, Tensor]:
         """Each sequence's summary, and if they are kept, the other tokens of sequences of one length."""
         count = len(part.counts)
-        tokens, lengths, wanted = interleave(Part.repeated(self.cls_token, count), part, read=[True, False])
-        coordinates = interleave(
-            Part.repeated(torch.zeros(coordinates.shape[1]), count), Part(coordinates, part.counts)
-        )[0]
-        states = self.encoder(tokens, lengths, None if keep_tokens else wanted, coordinates)
+        parts = [PackedTokens.repeated(self.cls_token, count), part]
+        origin = torch.zeros(count, coordinates.shape[1])
+        states = self.encoder(parts, [origin, coordinates], None if keep_tokens else [True, False])
         states = states.unflatten(0, (count, len(states) // count if count else 1))
         return self.summary(states[:, 0]), states[:, 1:]
 
@@ -80,12 +85,14 @@ class SummarisingEncoder(nn.Module):
 class AttentionPool(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.query, self.kv, self.out = linear(width, width), linear(width, 2 * width), linear(width, width)
+        self.query = linear(width, width)
+        self.kv = linear(width, 2 * width)
+        self.out = linear(width, width)
         self.head_shape = heads, width // heads
 
     def forward(self, windows: Tensor) -> Tensor:
         """[windows, few, width] to [windows, width], with each window's mean as its one query."""
         query = self.query(windows.mean(1)).unflatten(1, self.head_shape) * self.head_shape[1] ** -0.5
-        keys, values = self.kv(windows).unflatten(2, (2, *self.head_shape)).unbind(2)
+        keys, values = self.kv(windows).unflatten(2, (2, self.head_shape[0], -1)).unbind(2)
         weights = (keys * query[:, None]).sum(3, keepdim=True).softmax(1)
         return self.out((weights.to(values.dtype) * values).sum(1).flatten(1))

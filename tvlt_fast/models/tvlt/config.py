@@ -1,14 +1,12 @@
 import dataclasses
 
-from ..errors import SettingError
-from ..settings import Settings, setting
+from ...errors import SettingError
+from ...settings import setting
+from ..base import StackConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class TvltConfig(Settings):
-    width: int = setting(768, "the encoder's width", low=1)
-    depth: int = setting(12, "the encoder's layers", low=1)
-    heads: int = setting(12, "the encoder's attention heads", low=1)
+class TvltConfig(StackConfig):
     separate_encoders: bool = setting(False, "give each modality an encoder of its own, and then fuse them")
     fusion_depth: int = setting(2, "the layers that fuse separate encoders", low=1)
     decoder_width: int = setting(512, "the decoder's width", low=1)
@@ -22,14 +20,14 @@ class TvltConfig(Settings):
     tokenizer: str = setting("google-bert/bert-base-uncased", "a Hugging Face id, a tokenizer.json, or 'hashed'")
     vocabulary: int = setting(30_522, "the rows of the word table", low=1)
     max_text_tokens: int = setting(40, "where text is cut, special tokens included", low=3)
-    outputs: int = setting(0, "the classifier's outputs; 0 for no classifier")
     classifier_pooler: bool = setting(True, "start the classifier with a dense layer and tanh, as the authors do")
+    linear_classifier: bool = setting(False, "make the classifier one linear layer, as a linear probe has")
     ranking_head: bool = setting(False, "have a second matching head, as the released retrieval weights do")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % self.heads or self.decoder_width % self.decoder_heads:
-            raise SettingError("width must be a multiple of heads, and decoder_width of decoder_heads")
+        if self.decoder_width % self.decoder_heads:
+            raise SettingError("decoder_width must be a multiple of decoder_heads")
 
     @property
     def audio_patch_size(self) -> tuple[int, int]:

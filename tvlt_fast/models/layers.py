@@ -1,0 +1,35 @@
+"""How parameters start, and when a fused op may stand in for a layer."""
+
+import torch
+from torch import nn
+from torch.nn.modules import module as global_hooks
+
+
+def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.xavier_uniform_(layer.weight)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def learned(*shape: int) -> nn.Parameter:
+    return nn.Parameter(0.02 * torch.randn(shape))
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether nobody would miss its being called, so that a fused op may read its parameters instead.
+
+    It is not so for a subclass or a wrapper (LoRA, FSDP), or with a hook, a patched `forward` or a quantised weight.
+    """
+    if type(module) is not kind or "forward" in module.__dict__ or module._compiled_call_impl is not None:
+        return False
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    has_own_types = all(param is None or type(param) is nn.Parameter for param in module._parameters.values())
+    return has_own_types and not has_global_hooks()
+
+
+def has_global_hooks() -> bool:
+    forward = global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks
+    return bool(forward or global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks)

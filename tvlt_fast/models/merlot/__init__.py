@@ -1,0 +1,3 @@
+from .model import Merlot, MerlotConfig
+
+__all__ = ["Merlot", "MerlotConfig"]

@@ -1,0 +1,3 @@
+from .model import Reserve, ReserveConfig
+
+__all__ = ["Reserve", "ReserveConfig"]

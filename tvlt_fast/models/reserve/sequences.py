@@ -1,0 +1,44 @@
+"""What RESERVE's joint encoder reads: token ids, and references to encoded frames and sound."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+START = 1
+MASK = 3
+MASK_AUDIO = 4
+AUDIO_SPAN = 5
+FRAME_QUERY = 6
+FIRST_WORD = 10
+READ = (MASK, MASK_AUDIO, FRAME_QUERY)  # the tokens whose outputs count
+THIRDS = 3  # of a segment, each with a sound and words of its own
+
+
+class Token(NamedTuple):
+    id: int
+    segment: int
+    target: int  # the row of audio that an AUDIO_SPAN holds, or what a READ token should retrieve; else -1
+
+
+@dataclasses.dataclass
+class JointSequence:
+    """Frames and thirds are numbered through the whole batch."""
+
+    tokens: list[Token] = dataclasses.field(default_factory=list)
+    frames: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # frame and segment
+
+    def add_ids(self, ids: Iterable[int], segment: int, target: int = -1) -> None:
+        self.tokens += [Token(token_id, segment, target) for token_id in ids]
+
+    def add_audio(self, third: int, slots: int, segment: int) -> None:
+        self.tokens += [Token(AUDIO_SPAN, segment, third * slots + slot) for slot in range(slots)]
+
+    def truncated(self, most: int) -> "JointSequence":
+        """Without its last tokens, other than those that are read."""
+        room = most - sum(token.id in READ for token in self.tokens)
+        kept = []
+        for token in self.tokens:
+            room -= token.id not in READ
+            if token.id in READ or room >= 0:
+                kept.append(token)
+        return JointSequence(kept, self.frames)

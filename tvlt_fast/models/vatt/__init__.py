@@ -1,0 +1,3 @@
+from .model import Vatt, VattConfig
+
+__all__ = ["Vatt", "VattConfig"]
