@@ -39,7 +39,7 @@ def key_gradient_candidates(head_dim: int, architecture: int, one_pass: bool) ->
     if architecture == 90 and one_pass:
         rows = [(64, 128, 1, 8, 3), (64, 64, 1, 4, 3)]
         if head_dim <= 32:  # three small programs a processor hide one another's exponentials
-            rows = [*reversed(rows), (128, 128, 1, 8, 3)]
+            rows.reverse()
     elif architecture == 90:
         rows = [(64, 64, 0, 4, 3), (64, 64, 1, 4, 3), (64, 128, 1, 8, 3), (32, 128, 1, 8, 3)]
     elif one_pass:
@@ -105,9 +105,12 @@ def _key_gradient_step(
     SCALE: constexpr,
 ) -> tuple:  # fmt: skip
     """Works on transposed scores, [keys, queries], which feed both products from registers."""
-    p = tl.exp2(tl.dot(k, tl.trans(q)) * (SCALE * LOG2_E) - lse[None, :])
+    scores = tl.dot(k, tl.trans(q))
+    # In this order Hopper works on `d_p` during the exponentials, and on `d_v` while `d_scores` is made.
+    d_p = tl.dot(v, tl.trans(d_out))
+    p = tl.exp2(scores * (SCALE * LOG2_E) - lse[None, :])
     d_v = tl.dot(p.to(q.dtype), d_out, d_v)
-    d_scores = (p * (tl.dot(v, tl.trans(d_out)) - delta[None, :])).to(q.dtype)
+    d_scores = (p * (d_p - delta[None, :])).to(q.dtype)
     return tl.dot(d_scores, q, d_k), d_v, d_scores
 
 
@@ -194,8 +197,9 @@ def attention_finish_kernel(
 def _query_gradient_step(
     scores: tensor, k: tensor, v: tensor, d_out: tensor, lse: tensor, delta: tensor, d_q: tensor, SCALE: constexpr
 ) -> tensor:
+    d_p = tl.dot(d_out, tl.trans(v))
     p = tl.exp2(scores * (SCALE * LOG2_E) - lse[:, None])
-    d_scores = p * (tl.dot(d_out, tl.trans(v)) - delta[:, None])
+    d_scores = p * (d_p - delta[:, None])
     return tl.dot(d_scores.to(k.dtype), k, d_q)
 
 
