@@ -13,7 +13,7 @@ import torch
 from bench import report, step
 from bench.baselines import Peer, authors_architecture
 from bench.card import __main__ as card
-from bench.card.plan import Job, jobs_of
+from bench.card.plan import TARGET_CASES, Job, jobs_of
 from bench.card.record import Record
 from bench.card.runner import Runner
 from bench.card.targets import TARGETS
@@ -151,3 +151,10 @@ def test_training_from_shards_is_stopped_and_carried_on():
     out = subprocess.check_output([sys.executable, "-m", "bench.train", "--tiny"], cwd=ROOT, text=True)
     result = json.loads(out.splitlines()[-1])
     assert 12 <= result["stopped_at"] < result["finished_at"] == 24
+
+
+def test_a_card_can_be_measured_without_the_media_libraries():
+    files = ["bench.card.__main__", "bench.card.work", "bench.step", "bench.conftest", "bench.test_siblings"]
+    files += [f"bench.test_{name}" for name in TARGET_CASES]
+    program = f"import sys; sys.modules.update(av=None, auditok=None, pillow_heif=None); import {', '.join(files)}"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

@@ -1,6 +1,7 @@
 """Argument checks, and the rules for dtypes and devices that all ops follow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,13 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 
 Lengths = Tensor | Sequence[int]
+Function = TypeVar("Function", bound=Callable)
+
+
+def assume_constant_result(function: Function) -> Function:
+    """As `torch.compiler`'s, which imports the compiler to set this mark, and so adds a second to every start."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def check_tensor(

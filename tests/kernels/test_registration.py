@@ -1,6 +1,8 @@
 """The ops as PyTorch sees them: opcheck, torch.compile, CUDA graphs, streams and devices."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -117,3 +119,8 @@ def test_a_second_derivative_of_a_kernel_is_an_error_not_a_zero():
         (gradient,) = torch.autograd.grad(tvlt_kernels.mlp(*arguments).square().sum(), arguments[0], create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         gradient.sum().backward()
+
+
+def test_importing_the_ops_does_not_import_the_compiler():
+    program = f"import sys; sys.path[:0] = {sys.path!r}; import tvlt_kernels; sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

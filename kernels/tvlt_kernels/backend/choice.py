@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..tensors import assume_constant_result
 from .cache import cache_folder, remembered
 from .op import OPS, Op, Problem, Variant
 from .requirements import architecture, needs_gpu
@@ -151,7 +152,7 @@ def _report(op: Op, problem: Problem, choice: Choice, wanted: str) -> None:
     logger.log(level, "%s runs on %s: %s", op.label(problem.variant, problem.dtype), choice.backend, choice.reason)
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _chosen(name: str, variant: Variant, device: torch.device, dtype: torch.dtype, wanted: str) -> tuple[str, str]:
     problem = Problem(variant, device, dtype)
     key = name, problem, wanted

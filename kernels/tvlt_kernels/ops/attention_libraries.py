@@ -1,12 +1,12 @@
 """Other people's attention kernels, behind the reference's arguments. None of them makes the host wait."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 
 from ..backend import requirements
 from ..backend.op import Backend, Problem, Requirement
@@ -15,6 +15,12 @@ from .attention_reference import parts, reference
 from .attention_variants import AttentionVariant, is_even
 
 LENGTH_BUCKET = 256
+
+
+def varlen_attn(*arguments: Any) -> Any:
+    from torch.nn.attention import varlen  # which imports the compiler, and so takes a second
+
+    return varlen.varlen_attn(*arguments)
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
@@ -51,7 +57,7 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, _cu_k: Tensor, max_q: 
     spare_rows = bucket(tokens + bucket(sequences)) - tokens
     q, k, v = (F.pad(part, (0, 0, 0, 0, 0, spare_rows)) for part in (q, k, v))
     max_len = divide_up(max_q, LENGTH_BUCKET) * LENGTH_BUCKET
-    return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_len, max_len)[:tokens]  # type: ignore[return-value]
+    return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_len, max_len)[:tokens]
 
 
 def bucket(count: int) -> int:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..mel import KALDI_WINDOW, STYLES, Style, frame_counts, mel_bank
+from ..tensors import assume_constant_result
 
 CPU_PIECE = 128  # frames transformed at once, so that they stay in the cache
 GROUP = 16  # bands weighted at once, on just the bins that they touch
@@ -109,7 +110,7 @@ def _piece_energy(frames: Tensor, style_name: str) -> Tensor:
     return torch.cat([spectrum.narrow(-1, first, len(weights)) @ weights for first, weights in groups], -1)
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _tables_on(style_name: str, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, list[tuple[int, Tensor]]]:
     """The window, and each group's first place and weights in a spectrum of real and imaginary parts in turn.
 

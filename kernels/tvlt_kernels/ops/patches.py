@@ -60,10 +60,12 @@ def gather_patches(
     frame, row = index // (down * across), index // across % down
     patches = grid[frame, :, row, :, index % across].to(torch.promote_types(dtype, torch.float32))
     if source.dtype == torch.uint8:
-        patches = patches / 127.5 - 1
-    lines = row[:, None] * patch_height + torch.arange(patch_height, device=source.device)
-    absent = lines >= (height if heights is None else heights[frame // frames, None])
-    return patches.masked_fill(absent[:, None, :, None], -1).flatten(1).to(dtype)
+        patches = patches.div_(127.5).sub_(1)  # in the copy that the gather made
+    if heights is not None or height % patch_height:
+        lines = row[:, None] * patch_height + torch.arange(patch_height, device=source.device)
+        absent = lines >= (height if heights is None else heights[frame // frames, None])
+        patches = patches.masked_fill(absent[:, None, :, None], -1)
+    return patches.flatten(1).to(dtype)
 
 
 def count_in_step(variant: Variant) -> int:
