@@ -1,5 +1,7 @@
 """The command line: argument parsing and printing, nothing else."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -59,6 +61,7 @@ class Commands(click.Group):
 @click.version_option(package_name="tvlt-fast")
 def main() -> None:
     """Train and run TVLT on fused kernels."""
+    atexit.register(gc.freeze)  # or Python spends most of a second collecting torch's objects as it exits
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     for name in ("tvlt_fast", "tvlt_kernels"):

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from torch import nn
 
 from .. import files
 from ..data.manifest import Manifest
 from ..data.shards import check_serves
 from ..data.source import open_source
 from ..errors import RunError, SettingError
+from ..inference.loading import model_within
 from ..inference.rows import check_labels
 from ..models import weights
-from ..models.base import Model
+from ..models.base import Model, Origin
 from ..models.catalogue import MODELS
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
@@ -48,7 +50,7 @@ def train(
     data: str | os.PathLike,
     out: str | os.PathLike,
     *,
-    model: str | Model | None = None,
+    model: str | nn.Module | None = None,
     report: Report = lambda row: None,
     accept_changed_data: bool = False,
     **fields: Any,
@@ -59,14 +61,16 @@ def train(
     is saved, and then the signal has its usual effect.
     """
     fields = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in fields.items()}
+    model_object = None
     if isinstance(model, str):
         fields["model"] = model
     elif model is not None:
-        fields |= _fields_for(model, fields)
+        model_object = model_within(model)
+        fields |= _fields_for(model_object, fields)
     chosen = Recipe.load(os.fspath(recipe), **fields)
     run = Path(out).expanduser()
     try:
-        step = run_recipe(chosen, data, run, report, accept_changed_data, None if isinstance(model, str) else model)
+        step = run_recipe(chosen, data, run, report, accept_changed_data, model_object)
     except Stopped as stop:
         step = stop.step
         signal.raise_signal(stop.signal)
@@ -108,6 +112,8 @@ def run_recipe(
                 _task_for(recipe, model, run, manifest)
         else:
             _build_loop(recipe, manifest, folder, start, ranks, model, held).run(report)
+        if model is not None:  # so that `predict` and `evaluate` find its clips and its held-out rows
+            model.origin = Origin(os.path.abspath(run), _document(run))
         return steps
 
 
@@ -147,7 +153,7 @@ def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labe
             model.load_state_dict(safetensors.torch.load_file(checkpoint / weights.TENSOR_FILE))
         except RuntimeError as error:
             raise RunError(f"{checkpoint} holds another model than the one given; choose another out") from error
-        model.labels = json.loads((checkpoint / weights.CONFIG_FILE).read_bytes())["labels"]
+        model.labels = _document(checkpoint)["labels"]
     labels = list(model.labels) or TASKS[recipe.task_name].labels_of(recipe.task, labelled.all_cells())
     if labels and len(labels) != model.config.outputs:
         raise SettingError(f"the task has {len(labels)} outputs, so build the model with labels={labels[:20]}")
@@ -155,9 +161,11 @@ def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labe
     return recipe.task_on(model)
 
 
+def _document(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / weights.CONFIG_FILE).read_bytes())
+
+
 def _fields_for(model: Model, fields: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(model, Model):
-        raise SettingError(f"model must be a name or a tvlt_fast.Model, not a {type(model).__name__}")
     if model.name not in MODELS:
         register_model(type(model))
     for name in ("init", *(field.name for field in dataclasses.fields(model.config_class))):
