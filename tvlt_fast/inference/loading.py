@@ -83,11 +83,16 @@ def _run_recipe(fields: dict[str, Any], overrides: dict[str, Any]) -> Recipe:
     return Recipe.of(migrated(fields) | {"device": "auto", "workers": -1} | overrides)
 
 
-def _of_object(wrapper: nn.Module, recipe_name: str | None, overrides: dict[str, Any], encoder_only: bool) -> Loaded:
-    """It runs where it is. For another `device`, a copy does."""
+def model_within(wrapper: nn.Module) -> Model:
     model = next((module for module in wrapper.modules() if isinstance(module, Model)), None)
     if model is None:
         raise WeightsError(f"this {type(wrapper).__name__} is not one of tvlt_fast's models, and holds none")
+    return model
+
+
+def _of_object(wrapper: nn.Module, recipe_name: str | None, overrides: dict[str, Any], encoder_only: bool) -> Loaded:
+    """It runs where it is. For another `device`, a copy does."""
+    model = model_within(wrapper)
     if recipe_name is None:
         recipe = _object_recipe(model, overrides, encoder_only)
     else:
