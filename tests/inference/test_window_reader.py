@@ -57,7 +57,7 @@ def test_each_window_is_what_load_clip_gives(name, rate, stride, tmp_path, monke
             if clip.samples > 10_000:
                 lag, gain = lag_and_gain(waveform[: clip.samples], clip.window[0])
                 lag_alone, gain_alone = lag_and_gain(alone.waveform, clip.window[0])
-                assert abs(lag - lag_alone) <= (45 if name == "a.mkv" else 1)  # Matroska counts in milliseconds
+                assert abs(lag - lag_alone) <= (1e-3 if name == "a.mkv" else 3e-5)  # Matroska counts in milliseconds
                 assert gain == pytest.approx(gain_alone, abs=0.01)
             seen.append(clip.window)
     assert seen == consecutive_windows(0, load_clip(path).end, 1, stride)
