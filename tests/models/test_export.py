@@ -5,13 +5,16 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from bench.yardstick.plain_tvlt import PlainTvlt
 from tests.dropin.support import from_transformers, stirred
 from tests.models.support import SMALL, random_clips, released_shapes
+from tests.tasks.support import train
 from tests.train.support import cli
-from tvlt_fast import Tvlt, TvltConfig, WeightsError, export
+from tvlt_fast import Tvlt, TvltConfig, WeightsError, export, load_clip
 from tvlt_fast.models import formats, names
+from tvlt_kernels import log_mel
 
 
 def float_clips():
@@ -43,6 +46,9 @@ def test_an_export_round_trips_and_is_never_overwritten(kind, config, tmp_path):
     ("kind", "config", "message"),
     [
         ("hugging-face", {"outputs": 2}, "no place for classifier.pooler.weight; train with --no-classifier-pooler"),
+        ("authors", {"outputs": 2, "classifier_pooler": False}, "train with --classifier-pooler"),
+        ("authors", {"outputs": 2, "linear_classifier": True}, "no linear classifier"),
+        ("hugging-face", {"outputs": 2, "linear_classifier": True}, "no linear classifier"),
         ("authors", {"separate_encoders": True}, "no place for language_encoder"),
         ("authors", {"joint_decoding": True}, "no joint decoding"),
     ],
@@ -82,6 +88,31 @@ def test_hugging_faces_models_come_in_and_go_out_with_the_same_outputs(name, tmp
         torch.testing.assert_close(
             got[:, 0] if got.ndim == 3 else got, method(video, mel, lengths), atol=1e-4, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize("audio_patch", ["16x16", "2x128"])
+def test_a_default_classify_run_goes_to_hugging_face_with_its_processor(audio_patch, clips, tmp_path):
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    run = train("classify-tiny", clips, tmp_path / "run", steps=2, batch=4, audio_patch=audio_patch)
+    cli("export", run, "--format", "hugging-face", "--out", tmp_path / "out")
+    ours = Tvlt.from_pretrained(run)
+    theirs = transformers.TvltForAudioVisualClassification.from_pretrained(tmp_path / "out")
+    assert list(theirs.config.id2label.values()) == ours.labels
+
+    clip = load_clip(clips.with_name("000.mp4"), 0, 0.9, num_frames=2)
+    mel, lengths = log_mel(clip.waveform[None])
+    processor = transformers.TvltProcessor.from_pretrained(tmp_path / "out")
+    inputs = processor(list(clip.frames.numpy()), clip.waveform.numpy(), sampling_rate=44_100, return_tensors="pt")
+    torch.testing.assert_close(inputs["pixel_values"][0], clip.frames / 127.5 - 1, atol=1e-6, rtol=0)
+    assert inputs["pixel_mask"].shape == (1, 2 * 196)
+    # Their Mel mirrors the clip's ends, keeps its mean and drops its last frame.
+    inner = slice(3, int(lengths) - 3)
+    assert (inputs["audio_values"][0, 0, inner] - mel[0, inner]).abs().mean() < 2e-3
+    expected = ours.classify(clip.frames[None], mel, lengths)
+    torch.testing.assert_close(theirs(**inputs).logits, expected, atol=0.02, rtol=0)
+    padded = F.pad(mel, (0, 0, 0, -mel.shape[1] % ours.config.audio_patch_size[0]), value=-1)
+    exact = theirs(inputs["pixel_values"], padded[:, None]).logits
+    torch.testing.assert_close(exact, expected, atol=1e-5, rtol=0)
 
 
 def test_a_hugging_face_folder_loads_without_transformers(tmp_path):

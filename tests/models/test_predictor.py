@@ -1,3 +1,6 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -7,6 +10,7 @@ from tests.dropin.support import stirred
 from tests.kernels.support import DEVICE, needs_gpu
 from tests.models.support import SMALL
 from tvlt_fast import Predictor, Tvlt, TvltConfig
+from tvlt_fast.inference import predictor as predictor_module
 from tvlt_kernels import log_mel, use_backend
 
 
@@ -66,6 +70,20 @@ def test_one_graph_serves_a_bucket_and_results_outlive_the_next_call():
     assert len(predictor._slots) == 2
     torch.testing.assert_close(first, again, atol=0, rtol=0)
     assert not torch.equal(first[0], first[1])
+
+
+@pytest.mark.parametrize("path", ["__call__", "_graphed"])
+def test_threads_get_their_own_answers(path, monkeypatch):
+    """The clips share one slot. Without a GPU, its locking is tested with no streams and no capture."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(predictor_module, "_on_shared_stream", contextlib.nullcontext)
+        monkeypatch.setattr(torch.Tensor, "record_stream", lambda _tensor, _stream: None, raising=False)
+    model = stirred(Tvlt(TvltConfig(**SMALL))).to(DEVICE)
+    predict = getattr(Predictor(model, "embed"), path)
+    clips = [random_clip(9000 + 500 * number) for number in range(16)]
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda clip: predict(*clip), clips))
+    torch.testing.assert_close(together, [predict(*clip) for clip in clips], atol=1e-5, rtol=0)
 
 
 def test_bad_arguments_are_named():

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from .. import outputs
-from ..inference.embed import embed
-from .inference_options import overrides_of, window_options, windows_option
+from ..inference.embed import POOLS, embed
+from .inference import overrides_of, window_options, windows_option
 from .options import check_suffix, inference_options
 from .printing import printable, warn_skipped
 
@@ -18,11 +18,16 @@ from .printing import printable, warn_skipped
 @click.option(
     "--out", metavar="FILE", help=".npz with files, embeddings, start and end, or .npy; by default prints JSON Lines"
 )
+@click.option(
+    "--pool",
+    type=click.Choice(POOLS),
+    help="the state of [CLS] (the default), or the mean of all patches' tokens, of the video's or of the audio's",
+)
 @windows_option
 @window_options
 @inference_options
 def command(weights: str, files: tuple[str, ...], out: str | None, **flags: Any) -> None:
-    """The embedding of each of FILES: videos, images, folders or manifests. Exits with 1 if any is unreadable."""
+    """The embedding of each of FILES: media files, folders or manifests. Exits with 1 if any is unreadable."""
     if out:
         check_suffix(out, (".npz", ".npy"))
         if flags["windows"] and out.endswith(".npy"):

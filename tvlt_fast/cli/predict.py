@@ -7,7 +7,7 @@ import click
 from .. import outputs
 from ..data.source import open_inputs
 from ..inference.predict import TOP_CLASSES, predict
-from .inference_options import check_picture_path, overrides_of, window_options, windows_option
+from .inference import check_picture_path, overrides_of, window_options, windows_option
 from .options import inference_options, json_option
 from .printing import print_results
 

@@ -5,7 +5,7 @@ import click
 
 from .. import outputs
 from ..inference.reconstruct import reconstruct
-from .inference_options import check_picture_path
+from .inference import check_picture_path
 from .options import given, inference_options, recipe_options
 
 

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from ..inference.search import search
-from .inference_options import overrides_of, window_options
+from .inference import overrides_of, window_options
 from .options import data_option, inference_options, json_option
 from .printing import print_results
 

@@ -1,16 +1,27 @@
 """A vector for each file, or for each of its windows."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..batch import ClipInfo
+import torch
+from torch import Tensor
+
+import tvlt_kernels as ops
+
+from ..batch import Batch, ClipInfo, Needs
 from ..data.source import open_inputs
+from ..errors import SettingError
+from ..models.patches import FRAME_PATCHES, count_audio_patches
+from ..models.tvlt import Tvlt
 from ..tasks.inputs import embed_clips
-from .loading import Source, Weights, load
+from ..tasks.supervised import needs_for
+from .loading import Loaded, Source, Weights, load
 from .results import Record, Results, collect, window_reading
 from .rows import Rows
+
+POOLS = ("cls", "mean", "video", "audio")
+MODALITIES = ("both", "video", "audio")
 
 
 def embed(
@@ -19,18 +30,61 @@ def embed(
     *,
     windows: bool = False,
     stride: float | None = None,
+    pool: str = "cls",
+    modality: str | None = None,
     **overrides: Any,
 ) -> Results:
     """What `tvlt-fast embed` does. Each row has `start`, `end` and its `embedding`, a float32 array.
 
-    That is the mean over the file's windows; or with `windows`, each window has a row.
+    That is the mean over the file's windows; or with `windows`, each window has a row. A window's is the state of
+    [CLS], or by `pool` the mean of all its patches' tokens, of the video's or of the audio's.
     """
+    if pool not in POOLS:
+        raise SettingError(f"pool must be one of {', '.join(POOLS)}, not {pool!r}")
+    if modality not in (None, *MODALITIES):
+        raise SettingError(f"modality must be one of {', '.join(MODALITIES)}, not {modality!r}")
     reading = window_reading(windows, stride)
     loaded = load(source, overrides, encoder_only=True)
-    reading = dataclasses.replace(reading, frames_only=loaded.lacks_sound(("audio_embedding.",)))
+    model = loaded.task.model
+    is_listening_tvlt = isinstance(model, Tvlt) and model.reads_sound
+    if pool != "cls" and not is_listening_tvlt:
+        raise SettingError("only a TVLT that reads sound pools its tokens")
+    needs = _needs(loaded, pool, modality)
+    reading = dataclasses.replace(reading, needs=needs, allow_audio_files=is_listening_tvlt and pool != "video")
 
-    def vectors(rows: Rows) -> Iterator[tuple[ClipInfo, Record]]:
-        for clip, vector in rows.averaged(functools.partial(embed_clips, loaded.task.model)):
+    def vectors_of(batch: Batch) -> Tensor:
+        return embed_clips(model, batch) if pool == "cls" else _mean_of_tokens(model, batch, pool)
+
+    def answers(rows: Rows) -> Iterator[tuple[ClipInfo, Record]]:
+        for clip, vector in rows.averaged(vectors_of):
             yield clip, {"embedding": vector.numpy()}
 
-    return collect(loaded, open_inputs(files), vectors, reading, with_times=True)
+    return collect(loaded, open_inputs(files), answers, reading, with_times=True)
+
+
+def _needs(loaded: Loaded, pool: str, modality: str | None) -> Needs:
+    """A file that has none of the tokens to be pooled counts as unreadable."""
+    needs = loaded.task.needs if modality is None else needs_for(loaded.task.model, modality)
+    if needs.sound and loaded.lacks_sound(("audio_embedding.",)):
+        needs = Needs(sound=False, frames=needs.frames)
+    if not needs.sound and (pool == "audio" or not needs.frames):
+        raise SettingError(f"{loaded.name} is run without sound here, so it has no audio tokens")
+    if not needs.frames and pool == "video":
+        raise SettingError(f"{loaded.name} is run without frames here, so it has no video tokens")
+    return dataclasses.replace(needs, sound_required=True) if pool == "audio" else needs
+
+
+def _mean_of_tokens(model: Tvlt, batch: Batch, pool: str) -> Tensor:
+    features = model.encode(batch.video, batch.mel(), batch.mel_lengths, batch.frame_counts)
+    grids = {"video": features.video, "audio": features.audio}
+    counts = {
+        "video": FRAME_PATCHES * torch.tensor(batch.frame_counts),
+        "audio": count_audio_patches(torch.tensor(batch.mel_lengths), model.config.audio_patch_size),
+    }
+    total = torch.zeros_like(features.cls, dtype=torch.float32)
+    count = torch.zeros(len(batch.clips))
+    for name, grid in grids.items():
+        if pool in (name, "mean") and grid is not None:
+            total += grid.flatten(1, -2).sum(1, dtype=torch.float32)  # cells past a clip's end are zeros
+            count += counts[name]
+    return total / ops.to_device(count[:, None], total.device)

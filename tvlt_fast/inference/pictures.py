@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MultipleLocator
 
 from ..errors import DataError
+from .evaluate import Scores
+from .results import Record
 
 MAX_FILES = 16
 MAX_LANES = 12  # classes in a file's timeline
@@ -18,8 +20,6 @@ MAX_COUNTED_CLASSES = 20  # beyond which its cells are too small for their count
 MAX_NAME = 40  # characters
 TICK_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10_800)
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # a $ in a label is a dollar sign
-
-Record = dict[str, Any]
 
 
 def draw_timeline(rows: Sequence[Record]) -> Figure:
@@ -107,9 +107,12 @@ def _shortened(name: str, limit: int = MAX_NAME) -> str:
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"
 
 
-def draw_confusion(confusion: Any, labels: Sequence[str]) -> Figure:
-    """`confusion` counts rows, [true class, predicted class]. A cell's shade is its share of its true class."""
-    counts = np.asarray(confusion)
+def draw_confusion(scores: Scores) -> Figure:
+    """From what `evaluate` gives for a classifier. A cell counts rows, and is shaded by its share of its true class."""
+    if scores.confusion is None:
+        raise DataError("only a classify run with one label a clip has a confusion matrix")
+    labels = [row["label"] for row in scores.per_class]
+    counts = scores.confusion.numpy()
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     inches = min(3 + 0.3 * len(labels), 14)
     figure = Figure((inches, inches), layout="constrained")

@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
+import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,14 @@ from tvlt_kernels import check_tensor
 from ..batch import ClipSettings
 from ..models.patches import FRAME_SIZE
 from ..models.tvlt import Tvlt
+from ..models.tvlt.plan import Output
 
 BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
+FLOAT32_HEADS = "matching_head.", "ranking_head."
+
+# A process may capture only one graph at a time, and graphs share their buffers and cuBLAS's workspace. So all
+# Predictors queue their work under one lock, and on one stream for each GPU.
+_lock = threading.Lock()
 
 
 @dataclasses.dataclass
@@ -32,60 +39,66 @@ class _Slot:
 
 
 class Predictor:
-    """`output` is "match", "classify" or "embed". It copies the model as it is now, and serves one thread.
+    """`output` is "match", "classify" or "embed". It copies the model as it is now. Any thread may call it.
 
     On a GPU of sm_80 or later it computes in bf16, and the first call for each size captures a graph.
     """
 
-    def __init__(self, model: Tvlt, output: str = "match") -> None:
-        heads = {"match": model.match_head, "classify": model.classifier, "embed": torch.nn.Identity()}
-        if heads.get(output) is None:
-            offered = ", ".join(name for name, head in heads.items() if head is not None)
-            raise ValueError(f"this model's output must be one of {offered}, not {output!r}")
+    def __init__(self, model: Tvlt, output: Output = "match") -> None:
+        offered = ("match", "embed") if model.classifier is None else ("match", "classify", "embed")
+        if output not in offered:
+            raise ValueError(f"this model's output must be one of {', '.join(offered)}, not {output!r}")
         if model.reads_text:
             raise ValueError("a Predictor takes sound, and this model reads text")
         self.device = model.cls_token.device
-        self._output: Any = output
+        self._output = output
         self._model = copy.deepcopy(model, {id(model.decoder): None})
         self._model.eval().requires_grad_(False)
         self._half = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
         self._slots: dict[tuple[int, int], _Slot] = {}
-        self._pool = torch.cuda.graph_pool_handle() if self._half else None
-        for name, parameter in self._model.named_parameters():
-            is_cast = name.endswith("qkv.bias") or (name.endswith("weight") and parameter.ndim > 1)
-            if self._half and is_cast and not name.startswith(("matching_head.", "ranking_head.")):  # those stay exact
-                parameter.data = parameter.data.bfloat16()  # once, instead of by autocast in every replay
+        self._pool = None
+        if self._half:
+            self._pool = torch.cuda.graph_pool_handle()
+            _cast_weights(self._model)
+            torch.cuda.current_stream(self.device).synchronize()  # they are read on another stream
 
     @torch.no_grad()
-    def __call__(self, frames: Tensor, waveform: Tensor | None) -> Tensor:
-        """From a clip's uint8 [frames, 3, 224, 224] and [samples] or None, on any device, to float32 [outputs]."""
+    def __call__(self, frames: Tensor, waveform: Tensor | None = None) -> Tensor:
+        """From a clip's uint8 [frames, 3, 224, 224] and any [samples], on any device, to float32 [outputs]."""
         check_tensor("frames", frames, ("frames", 3, FRAME_SIZE, FRAME_SIZE), (torch.uint8,))
         waveform = torch.zeros(0) if waveform is None else waveform
         check_tensor("waveform", waveform, ("samples",))
-        if self._half:
-            with torch.cuda.device(self.device):
-                return self._replay(self._filled_slot(frames, waveform))
+        return self._graphed(frames, waveform) if self._half else self._eager(frames, waveform)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self._half, cache_enabled=False)
+
+    def _eager(self, frames: Tensor, waveform: Tensor) -> Tensor:
         with self._autocast():
-            mel, lengths = ops.log_mel(waveform[None].to(self.device))
-            plan = self._model.plan(
-                frames[None].to(self.device), mel, lengths * (len(waveform) > 0), output=self._output
-            )
+            mel = ops.log_mel(waveform[None].to(self.device))[0] if len(waveform) else None
+            plan = self._model.plan(frames[None].to(self.device), mel, output=self._output)
             return self._model(plan=plan).flatten().float()
 
-    @contextlib.contextmanager
-    def _autocast(self) -> Iterator[None]:
-        with torch.autocast(self.device.type, torch.bfloat16, self._half, cache_enabled=False):
-            yield
+    def _graphed(self, frames: Tensor, waveform: Tensor) -> Tensor:
+        with _lock, _on_shared_stream(self.device) as callers_stream:
+            output = self._replay(self._filled_slot(frames, waveform))
+            output.record_stream(callers_stream)  # or the next call could reuse its memory while it is being read
+        return output
 
     def _filled_slot(self, frames: Tensor, waveform: Tensor) -> _Slot:
-        config, samples = self._model.config, len(waveform)
+        config = self._model.config
+        samples = len(waveform)
         self._model.check_fits(ClipSettings(len(frames), max(samples, 1)))
         longest = config.max_audio_steps * config.audio_patch_size[0]
-        size = len(frames), min(BUCKET * math.ceil(ops.count_mel_frames(samples) / BUCKET), longest)
+        mel_frames = min(BUCKET * math.ceil(ops.count_mel_frames(samples) / BUCKET), longest)
+        size = len(frames), mel_frames
         if size not in self._slots:
             with torch.inference_mode(False), torch.device(self.device):
-                empty = torch.zeros(1, *frames.shape, dtype=torch.uint8), torch.zeros(1, size[1] * ops.HOP - 1)
-                self._slots[size] = _Slot(*empty, torch.zeros(1, dtype=torch.int64))
+                self._slots[size] = _Slot(
+                    frames=torch.zeros(1, *frames.shape, dtype=torch.uint8),
+                    waveform=torch.zeros(1, mel_frames * ops.HOP - 1),
+                    samples=torch.zeros(1, dtype=torch.int64),
+                )
         slot = self._slots[size]
         slot.frames[0].copy_(frames)
         slot.waveform[0, :samples].copy_(waveform)
@@ -99,11 +112,13 @@ class Predictor:
             if choices["attention"].route == "reference":
                 return output  # that route reads the lengths back, which a graph cannot
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, torch.cuda.Stream()):
+            # By default, another thread's allocation or copy would fail the capture.
+            with torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
                 slot.output = self._compute(slot)
             slot.graph = graph
         slot.graph.replay()
-        return slot.output.clone()  # type: ignore[union-attr]
+        assert slot.output is not None
+        return slot.output.clone()
 
     def _compute(self, slot: _Slot) -> Tensor:
         """No shape depends on the length."""
@@ -112,3 +127,27 @@ class Predictor:
             lengths = ops.count_mel_frames(slot.samples) * (slot.samples > 0)  # type: ignore[arg-type]
             plan = self._model.plan(slot.frames, mel, lengths, output=self._output, static=True)
             return self._model(plan=plan).flatten().float()
+
+
+def _cast_weights(model: Tvlt) -> None:
+    """Once, instead of by autocast in every replay."""
+    for name, parameter in model.named_parameters():
+        is_matrix = name.endswith("weight") and parameter.ndim > 1
+        if (is_matrix or name.endswith("qkv.bias")) and not name.startswith(FLOAT32_HEADS):
+            parameter.data = parameter.data.bfloat16()
+
+
+@functools.cache
+def _shared_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _on_shared_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Yields the caller's stream. The work inside runs after what the caller has queued, and before what it will."""
+    callers = torch.cuda.current_stream(device)
+    shared = _shared_stream(device)
+    shared.wait_stream(callers)
+    with torch.cuda.device(device), torch.cuda.stream(shared):
+        yield callers
+    callers.wait_stream(shared)

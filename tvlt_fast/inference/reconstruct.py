@@ -9,7 +9,7 @@ from ..errors import DataError, WeightsError
 from ..ranks import Ranks
 from ..tasks.pretrain import MaskedAutoencoding, PretrainSettings
 from .loading import Loaded, Source, Weights, inferring, load
-from .rows import Reading, Rows
+from .rows import FRAMES_ONLY, Reading, Rows
 
 
 def reconstruct(source: Weights, file: Source, **overrides: Any) -> Tensor:
@@ -19,7 +19,7 @@ def reconstruct(source: Weights, file: Source, **overrides: Any) -> Tensor:
     model = loaded.task.model
     if not isinstance(recipe.task, PretrainSettings) or not _has_trained_decoder(loaded):
         raise WeightsError(f"{loaded.name} has no trained decoder; reconstruct needs pretrained TVLT or MAE weights")
-    reading = Reading(frames_only=loaded.lacks_sound(("audio_embedding.", "decoder.")))
+    reading = Reading(needs=FRAMES_ONLY if loaded.lacks_sound(("audio_embedding.", "decoder.")) else None)
     rows = Rows(loaded.task, recipe, open_inputs(file)[0], Ranks(loaded.device), reading)
     with inferring(model, recipe, loaded.device):
         batch = next(rows.clips(), None)

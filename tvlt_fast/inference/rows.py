@@ -35,11 +35,12 @@ class Reading:
 
     each_window: bool = False  # `averaged` then gives every window by itself
     stride: float | None = None  # seconds between the starts of windows
-    frames_only: bool = False
+    needs: Needs | None = None  # in place of the task's
     allow_audio_files: bool = False
 
 
 AS_TRAINED = Reading()
+FRAMES_ONLY = Needs(sound=False)
 
 
 class Rows:
@@ -55,7 +56,7 @@ class Rows:
         self._settings = recipe.clips
         self._manifest = manifest
         self._reading = reading
-        self._needs = Needs(sound=False) if reading.frames_only else task.needs
+        self._needs = reading.needs or task.needs
         self._workers = ranks.loader_workers(recipe.training.workers)
         self._shares = share_out(range(len(manifest)), ranks.rank, ranks.world_size, self.micro_batch)
 

@@ -13,7 +13,7 @@ from ..errors import DataError, SettingError, WeightsError
 from ..media.clip import load_central_waveform
 from .loading import Loaded, Source, Weights, load
 from .results import Record, Results, collect, window_reading
-from .rows import Rows
+from .rows import FRAMES_ONLY, Rows
 
 TOUCHING = 1e-3  # seconds by which two moments may overlap through rounding
 
@@ -34,7 +34,7 @@ def search(
     """
     if top < 1 or (per_file is not None and per_file < 1):
         raise SettingError("top and per_file must be 1 or more")
-    reading = dataclasses.replace(window_reading(True, stride), frames_only=True)
+    reading = dataclasses.replace(window_reading(True, stride), needs=FRAMES_ONLY)
     loaded = load(run, overrides)
     ranker = loaded.task.ranker
     if ranker is None:

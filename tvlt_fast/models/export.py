@@ -2,6 +2,8 @@
 
 import collections
 import json
+import logging
+import os
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,14 @@ import tvlt_kernels as ops
 from .. import files
 from ..errors import WeightsError
 from . import formats, names, weights
+from .patches import FRAME_SIZE, VIDEO_PATCH
 from .tvlt import Tvlt
 
 FORMATS = ("authors", "hugging-face")
+PROCESSOR_FILE = "processor_config.json"  # preprocessor_config.json has one patch_size for both picture and sound
+BICUBIC = 3  # Pillow's number for it
+
+logger = logging.getLogger("tvlt_fast")
 
 
 def export(model: Tvlt, path: str | PathLike, format: str) -> None:
@@ -24,14 +31,20 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
     if model.config.joint_decoding and model.decoder:
         raise WeightsError(f"the {format} format has no joint decoding")
-    if (path := Path(path)).exists():
+    if model.config.linear_classifier and model.classifier is not None:
+        raise WeightsError(f"the {format} format has no linear classifier; train with --no-linear-classifier")
+    path = Path(path)
+    if os.path.lexists(path):
         raise WeightsError(f"{path} exists already; choose another name")
-    tensors = {name: each.cpu() for name, each in model.state_dict().items()}
+    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     table, document = _for_authors(model) if format == "authors" else _for_hugging_face(model)
     theirs, placeless = formats.to_theirs(tensors, table)
     if placeless:
         advice = "; train with --no-classifier-pooler" if placeless[0].startswith("classifier.pooler") else ""
         raise WeightsError(f"the {format} format has no place for {placeless[0]}{advice}")
+    modality = _recipe_of(model).get("modality", "both")
+    if modality != "both":
+        logger.warning("This model was trained on %s alone; other code gives it both, and so other results", modality)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomically(path) as partial:
@@ -42,9 +55,14 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
             else:
                 partial.mkdir()
                 weights.save_tensors(theirs, partial / weights.TENSOR_FILE)
-                (partial / weights.CONFIG_FILE).write_text(json.dumps(document, indent=2) + "\n")
+                for name, content in {weights.CONFIG_FILE: document, PROCESSOR_FILE: _processor_of(model)}.items():
+                    (partial / name).write_text(json.dumps(content, indent=2) + "\n")
     except (OSError, RuntimeError) as error:
         raise WeightsError(f"cannot write {path}: {error}") from error
+
+
+def _recipe_of(model: Tvlt) -> dict[str, Any]:
+    return model.origin.document.get("recipe", {}) if model.origin else {}
 
 
 def _heads_and_labels(model: Tvlt) -> dict[str, Any]:
@@ -55,7 +73,7 @@ def _heads_and_labels(model: Tvlt) -> dict[str, Any]:
 
 def _for_authors(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
     if model.classifier is not None and not model.config.classifier_pooler:
-        raise WeightsError("the authors' classifiers start with a pooler, and this one has none")
+        raise WeightsError("the authors' classifiers start with a pooler; train with --classifier-pooler")
     head = "vqa_classifier" if model.config.outputs == names.VQA_ANSWERS else "classifier"
     return names.AUTHORS | names.authors_classifier(head), _heads_and_labels(model)
 
@@ -77,4 +95,32 @@ def _for_hugging_face(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
         "decoder_num_hidden_layers": config.decoder_depth,
         "task_mae": config.decoder_depth > 0,
         "loss_type": "regression" if config.outputs == 1 else "classification",
+    }
+
+
+def _processor_of(model: Tvlt) -> dict[str, Any]:
+    """As near to our own frames and log-Mel as TvltProcessor's settings go."""
+    config = model.config
+    image_processor = {
+        "image_processor_type": "TvltImageProcessor",
+        "num_frames": config.max_frames,
+        "patch_size": VIDEO_PATCH,
+        "size": {"shortest_edge": FRAME_SIZE},
+        "crop_size": {"height": FRAME_SIZE, "width": FRAME_SIZE},
+        "resample": BICUBIC,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    feature_extractor = {
+        "feature_extractor_type": "TvltFeatureExtractor",
+        "spectrogram_length": config.max_audio_steps * config.audio_patch_size[0],
+        "patch_size": config.audio_patch_size,
+        "feature_size": ops.BANDS,
+        "sampling_rate": ops.SAMPLE_RATE,
+        "padding_value": -1.0,  # silence, which we fill the last patch with; their default is 0
+    }
+    return {
+        "processor_class": "TvltProcessor",
+        "image_processor": image_processor,
+        "feature_extractor": feature_extractor,
     }

@@ -21,7 +21,8 @@ def translate(theirs: Tensors, document: dict[str, Any], source: str) -> tuple[d
     """The configuration and the tensors. What has no counterpart keeps its name, and is reported as unused."""
     theirs = _without_wrappers(theirs)
     table = _recognise(theirs, source)
-    ours, rest = {}, dict(theirs)
+    ours = {}
+    rest = dict(theirs)
     for name, parts in _pairs(table, theirs):
         if all(part in rest for part in parts):
             ours[name] = _to_our_layout(name, torch.cat([rest.pop(part) for part in parts]))
@@ -114,7 +115,8 @@ def _adapt_image_model(tensors: Tensors) -> None:
         if name.startswith("video_embedding") and "cls_token" in tensors:
             tensors["cls_token"] = tensors["cls_token"] + tensors[name][0]
         tensors[name] = tensors[name][1:]
-    if (mask_token := tensors.get("decoder.modalities.video.mask_token")) is not None:
+    mask_token = tensors.get("decoder.modalities.video.mask_token")
+    if mask_token is not None:
         tensors["decoder.modalities.audio.mask_token"] = mask_token
 
 
@@ -130,7 +132,8 @@ def _infer_config(tensors: Tensors, document: dict[str, Any]) -> dict[str, Any]:
     """Shapes give all but the numbers of heads, which default to the released head sizes, 64 and 32."""
 
     def depth(stack: str) -> int:
-        layers = [int(found[1]) for name in tensors if (found := re.match(rf"{stack}\.blocks\.(\d+)\.", name))]
+        matches = (re.match(rf"{stack}\.blocks\.(\d+)\.", name) for name in tensors)
+        layers = [int(match[1]) for match in matches if match]
         return 1 + max(layers, default=-1)
 
     width = len(tensors["video_embedding.weight"])
