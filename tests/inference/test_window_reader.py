@@ -3,13 +3,15 @@
 import itertools
 from unittest import mock
 
+import numpy as np
 import pytest
+import scipy.signal
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.media.support import numbers_of, write_video
-from tests.media.test_sound import lag_and_gain, with_damaged_sound
+from tests.media.test_sound import with_damaged_sound
 from tvlt_fast import MediaError, load_clip
 from tvlt_fast.batch import SOUND, ClipSettings
 from tvlt_fast.data.source import open_inputs
@@ -24,6 +26,11 @@ def read(paths, batch_size=4, stride=None, workers=0):
     (manifest,) = open_inputs(paths)
     reader = WindowReader(manifest, SETTINGS, SOUND, batch_size, stride)
     return list(reader.batches(range(len(manifest)), workers))
+
+
+def rumble(times):
+    """Noise, which matches itself at no other lag."""
+    return np.interp(times, np.arange(12_000) / 2000, np.random.default_rng(0).uniform(-0.3, 0.3, 12_000))
 
 
 def places(reads):
@@ -47,18 +54,17 @@ def test_windows_step_by_the_stride_and_stop_at_the_end(start, length, seconds, 
 @pytest.mark.parametrize(("name", "rate"), [("a.mp4", 44_100), ("a.mkv", 48_000), ("a.ts", 48_000)])
 def test_each_window_is_what_load_clip_gives(name, rate, stride, tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "STRETCH", 2.5)
-    path = write_video(tmp_path / name, 5.5, sample_rate=rate)
+    path = write_video(tmp_path / name, 5.5, sample_rate=rate, sound=rumble)
     seen = []
     for batch in (read.batch for read in read(path, stride=stride)):
         for clip, frames, waveform in zip(batch.clips, batch.video, batch.waveforms, strict=True):
             alone = load_clip(path, *clip.window, num_frames=2)
             assert torch.equal(frames, alone.frames)
             assert clip.samples == len(alone.waveform)
-            if clip.samples > 10_000:
-                lag, gain = lag_and_gain(waveform[: clip.samples], clip.window[0])
-                lag_alone, gain_alone = lag_and_gain(alone.waveform, clip.window[0])
-                assert abs(lag - lag_alone) <= (1e-3 if name == "a.mkv" else 3e-5)  # Matroska counts in milliseconds
-                assert gain == pytest.approx(gain_alone, abs=0.01)
+            fit = scipy.signal.correlate(waveform[: clip.samples], alone.waveform) / float(alone.waveform.norm() ** 2)
+            lag = fit.argmax() - (clip.samples - 1)
+            assert abs(lag) <= {"a.mp4": 0, "a.ts": 1, "a.mkv": 45}[name]  # samples; Matroska counts in milliseconds
+            assert fit.max() == pytest.approx(1, abs=0.03)
             seen.append(clip.window)
     assert seen == consecutive_windows(0, load_clip(path).end, 1, stride)
 

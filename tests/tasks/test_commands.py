@@ -92,7 +92,8 @@ def test_evaluation_counts_what_it_could_not_score(runs, clips, tmp_path):
 def test_retrieval_embeds_each_clip_once(runs, clips):
     with mock.patch.object(PatchEmbedding, "forward", autospec=True, side_effect=PatchEmbedding.forward) as embed:
         tvlt_fast.evaluate(runs["retrieval"], clips, micro_batch=3, **HERE)
-    assert sum(len(call.args[1].ids) for call in embed.call_args_list) == 2 * 8
+    batches = [len(call.args[1].source) for call in embed.call_args_list]
+    assert sum(batches) == 2 * 8
 
 
 def test_two_ranks_share_the_pairs_and_agree_with_one(runs, clips, tmp_path):
