@@ -57,7 +57,8 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, _cu_k: Tensor, max_q: 
     spare_rows = bucket(tokens + bucket(sequences)) - tokens
     q, k, v = (F.pad(part, (0, 0, 0, 0, 0, spare_rows)) for part in (q, k, v))
     max_len = divide_up(max_q, LENGTH_BUCKET) * LENGTH_BUCKET
-    return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_len, max_len)[:tokens]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_len, max_len)[:tokens]
 
 
 def bucket(count: int) -> int:
