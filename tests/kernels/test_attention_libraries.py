@@ -57,6 +57,7 @@ def test_padding_for_cudnn_changes_no_result(lengths):
 def test_ragged_batches_share_a_few_cudnn_plans(monkeypatch):
     plans = set()
     monkeypatch.setattr(attention_libraries, "varlen_attn", packed_attention(plans))
+    monkeypatch.setattr(attention_libraries, "sdpa_kernel", lambda _backend: torch.enable_grad())
     batches = torch.randint(165, 209, (40, 32)).tolist()
     for lengths in batches:
         OP.backend("cudnn").run(*arguments_for(lengths, dim=1))
