@@ -228,3 +228,13 @@ def test_a_crash_names_its_back_end_which_can_then_be_excluded(monkeypatch):
         tried_with_times(monkeypatch, [1, 2], backends)
     monkeypatch.setenv("TVLT_EXCLUDE", "mlp:triton,add_layer_norm:theirs")
     assert tried_with_times(monkeypatch, [1, 2], backends).backend == "triton"
+
+
+def test_a_trial_that_does_not_fit_is_timed_on_fewer_tokens():
+    def on_a_small_card(residual, *others):
+        if len(residual) > 5000:
+            raise torch.OutOfMemoryError
+        return NORM.reference(residual, *others)
+
+    op = dataclasses.replace(NORM, backends=(Backend("theirs", "library", on_a_small_card),), races_reference=False)
+    assert Trial(op, PROBLEM).run().backend == "theirs"

@@ -14,6 +14,7 @@ from .op import Backend, Config, Draw, Op, Problem, Route
 from .requirements import architecture
 
 CHECKED_TOKENS = 2000
+FEWEST_TIMED_TOKENS = 4000
 BATCHES = 8  # each of another size; the first three are not timed
 
 
@@ -65,6 +66,16 @@ class Trial:
 
     def run(self, seeds: dict[str, dict[str, Config]] | None = None, tune: bool = False) -> Choice:
         """Race the back ends, each from its `seeds` or else its defaults. With `tune`, try all their candidates."""
+        try:
+            return self._race_all(seeds or {}, tune)
+        except torch.OutOfMemoryError as error:
+            if self.timed_tokens < FEWEST_TIMED_TOKENS * 4:
+                raise TrialInterrupted("too little memory was free for the trial") from error
+        self.timed_tokens //= 4  # a small card, or one that a model has nearly filled
+        self.sweep.clear()
+        return self.run(seeds, tune)
+
+    def _race_all(self, seeds: dict[str, dict[str, Config]], tune: bool) -> Choice:
         scores = {}
         references = [self.op.backend("reference")] if self.op.races_reference else []
         refused = refusals(self.op, self.problem)
@@ -72,7 +83,7 @@ class Trial:
             if refusal := refused.get(backend.name):
                 scores[backend.name] = Score(refusal=refusal)
                 continue
-            configs = self._starting_configs(backend, (seeds or {}).get(backend.name, {}))
+            configs = self._starting_configs(backend, seeds.get(backend.name, {}))
             if tune:
                 configs = self._tuned(backend, configs)
             scores[backend.name] = self.score(backend, configs, self._race)
@@ -88,8 +99,8 @@ class Trial:
             if share > 1:
                 return Score(configs, error_share=share, fault=f"its error is {share:.3g} times what is allowed")
             return Score(configs, clock(function) if clock else None, share)
-        except torch.OutOfMemoryError as error:
-            raise TrialInterrupted("too little memory was free for the trial") from error
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the back end
         except (OSError, subprocess.CalledProcessError) as error:
             if backend.route == "kernel":  # a full disk or a broken C compiler, not a faulty kernel
                 raise TrialInterrupted(f"Triton could not build its launcher or write its cache: {error}") from error

@@ -62,9 +62,10 @@ def candidates(_variant: Variant, _architecture: int) -> Candidates:
 
 
 def _launch_over_slots(kernel: Any, tensors: tuple[Tensor, ...], plan: Tensor, config: Config) -> None:
-    (clips, slots), width = plan.shape, tensors[0].shape[1]
+    clips, slots = plan.shape
+    width = tensors[0].shape[1]
     programs = slots * divide_up(width, config["BLOCK_N"])
-    launch(kernel, programs, *(each.contiguous() for each in tensors), clips, slots, WIDTH=width, **config)
+    launch(kernel, programs, *map(Tensor.contiguous, tensors), clips, slots, WIDTH=width, **config)
 
 
 @RegisteredOp
