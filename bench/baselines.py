@@ -148,7 +148,8 @@ class Peer:
 
     def step(self, workload: Workload, device: torch.device, model: nn.Module | None = None) -> Callable[[], Tensor]:
         """Forward, backward and fused AdamW."""
-        model, inputs = (model or self.build(workload, device)).train(), Inputs.of(workload, device)
+        model = (model or self.build(workload, device)).train()
+        inputs = Inputs.of(workload, device)
         optimiser = torch.optim.AdamW(model.parameters(), 1e-5, (0.9, 0.98), weight_decay=1e-3, fused=True)
         whole = hugging_face_loss if self.model == "hugging-face" else plain_loss
         loss_of = self.running(matching_loss if workload.encoder_only else whole, device)

@@ -47,8 +47,8 @@ def pytest_benchmark_update_machine_info(config, machine_info):
 
 
 def pytest_benchmark_update_json(config, benchmarks, output_json):
-    for each in output_json["benchmarks"]:
-        each["stats"].pop("data", None)  # every round's time would make the file huge
+    for entry in output_json["benchmarks"]:
+        entry["stats"].pop("data", None)  # every round's time would make the file huge
 
 
 def pytest_collection_modifyitems(config, items):
@@ -133,7 +133,7 @@ def race(timed):
                 with torch.no_grad():
                     result = timed(lambda: function(*arguments), group, contender, **rates)
         with torch.no_grad():
-            got, expected = (each[0] if isinstance(each, tuple) else each for each in (result, reference()))
+            got, expected = (out[0] if isinstance(out, tuple) else out for out in (result, reference()))
             assert (got.float() - expected.float()).norm() <= 0.02 * expected.float().norm()
 
     return run

@@ -15,11 +15,12 @@ BITS_A_SECOND = {360: 600_000, 1080: 4_000_000}
 
 def write_loop(path: Path, height: int) -> Path:
     """Two textures that slide over each other, so that the encoder has detail and motion to spend its bits on."""
-    random, width = np.random.default_rng(0), height * 16 // 9
+    random = np.random.default_rng(0)
+    width = height * 16 // 9
     fields = (
         scipy.ndimage.gaussian_filter(random.normal(size=(height, width, 3)), (s, s, 0)) for s in (2, height / 30)
     )
-    fine, coarse = ((64 + 20 * each / each.std()).clip(0, 127).astype(np.uint8) for each in fields)
+    fine, coarse = ((64 + 20 * field / field.std()).clip(0, 127).astype(np.uint8) for field in fields)
     with VideoWriter(path) as writer:
         options = {"b": str(BITS_A_SECOND[height]), "g": str(RATE * LOOP_SECONDS), "sc_threshold": "0"}
         options["x264-params"] = "bframes=3:b-adapt=0"  # left to choose, it would use none for such even motion
@@ -35,16 +36,22 @@ def write_loop(path: Path, height: int) -> Path:
 def repeat(loop: Path, path: Path, seconds: int) -> Path:
     """Any length costs only a copy of the packets."""
     with av.open(loop) as reader, av.open(path, "w", container_options={"movflags": "faststart"}) as writer:
-        packets = [each for each in reader.demux() if each.size and (each.stream.type == "video" or each.pts >= 0)]
-        streams = {each.type: writer.add_stream_from_template(each) for each in reader.streams}
+        packets = [
+            packet for packet in reader.demux() if packet.size and (packet.stream.type == "video" or packet.pts >= 0)
+        ]
+        streams = {stream.type: writer.add_stream_from_template(stream) for stream in reader.streams}
         sound_frames = itertools.count()
         for lap in range(seconds // LOOP_SECONDS):
-            for source in sorted(packets, key=lambda each: each.dts * each.time_base):
-                packet, shift = av.Packet(source), round(lap * LOOP_SECONDS / source.time_base)
-                packet.stream, packet.time_base = streams[source.stream.type], source.time_base
-                packet.is_keyframe, packet.duration = source.is_keyframe, source.duration
+            for source in sorted(packets, key=lambda packet: packet.dts * packet.time_base):
+                packet = av.Packet(source)
+                shift = round(lap * LOOP_SECONDS / source.time_base)
+                packet.stream = streams[source.stream.type]
+                packet.time_base = source.time_base
+                packet.is_keyframe = source.is_keyframe
+                packet.duration = source.duration
                 if source.stream.type == "video":
-                    packet.pts, packet.dts = source.pts + shift, source.dts + shift
+                    packet.pts = source.pts + shift
+                    packet.dts = source.dts + shift
                 else:
                     packet.pts = packet.dts = 1024 * next(sound_frames)
                 writer.mux(packet)

@@ -31,7 +31,8 @@ SHARED_BYTES = {86: 101_376, 90: 232_448}  # the most that a block may have
 @contextlib.contextmanager
 def compiling_for(architecture: int) -> Iterator[dict[str, Any]]:
     """Turn every launch into a compilation, specialised as the real one would be. Yields {hash: kernel}."""
-    compiled, run = {}, JITFunction.run
+    compiled = {}
+    run = JITFunction.run
 
     def compile_only(kernel: JITFunction, *arguments: Any, warmup: bool, **constants: Any) -> None:
         binary = run(kernel, *arguments, warmup=True, **constants)

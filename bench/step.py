@@ -48,7 +48,8 @@ def at_best_batch(peer: Peer, workload: Workload, device: torch.device) -> dict 
 
 
 def main(arguments: list[str] | None = None) -> None:
-    args, device = parse(arguments), pick_device()
+    args = parse(arguments)
+    device = pick_device()
     if device.type != "cuda" and not args.tiny:
         sys.exit("This benchmark needs a GPU, and torch sees none. --tiny checks the harness on a CPU.")
     workload = Workload(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Workload)})

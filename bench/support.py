@@ -29,10 +29,8 @@ def by_torchaudio(device):
         "torchaudio.transforms", reason="torchaudio is not installed", exc_type=ImportError
     )
     settings = {"hop_length": 512, "n_mels": 128, "pad_mode": "constant", "norm": "slaney", "mel_scale": "slaney"}
-    energy, decibels = (
-        transforms.MelSpectrogram(44_100, 2048, **settings).to(device),
-        transforms.AmplitudeToDB(top_db=80),
-    )
+    energy = transforms.MelSpectrogram(44_100, 2048, **settings).to(device)
+    decibels = transforms.AmplitudeToDB(top_db=80)
 
     def run(waveforms):
         centred = waveforms - waveforms.mean(1, keepdim=True)
@@ -42,6 +40,7 @@ def by_torchaudio(device):
 
 
 def by_librosa(waveforms):
-    librosa, samples = pytest.importorskip("librosa", reason="librosa is not installed"), waveforms[0].numpy()
+    librosa = pytest.importorskip("librosa", reason="librosa is not installed")
+    samples = waveforms[0].numpy()
     decibels = librosa.power_to_db(librosa.feature.melspectrogram(y=samples - samples.mean(), sr=44_100))
     return ((torch.from_numpy(decibels.T[None]) - 20) / 40).clamp(-2, 0) + 1

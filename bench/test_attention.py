@@ -63,7 +63,8 @@ def contender_for(name, lengths, dim, bounds):
 @pytest.mark.parametrize("shape", [name if name.startswith("1 x") else on_gpu(name) for name in SHAPES])
 def test_attention(race, shape, direction, contender):
     lengths, heads, dim = SHAPES[shape]
-    qkv, bounds = Draw(DEVICE, DTYPE).leaf(sum(lengths), 3, heads, dim), cumulative_lengths(lengths, DEVICE)
+    qkv = Draw(DEVICE, DTYPE).leaf(sum(lengths), 3, heads, dim)
+    bounds = cumulative_lengths(lengths, DEVICE)
     race(
         f"attention: {shape}, {direction}",
         contender,

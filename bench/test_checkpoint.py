@@ -7,7 +7,8 @@ from .workload import Workload
 
 
 def test_saving_the_base_model_and_its_optimiser(timed, benchmark, tmp_path):
-    stepper, numbers = Workload().stepper(DEVICE), itertools.count()
+    stepper = Workload().stepper(DEVICE)
+    numbers = itertools.count()
     stepper.finish(0)  # makes the optimiser's state
 
     def save():

@@ -49,7 +49,8 @@ def shards(video, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _one_core():
-    threads, cores = torch.get_num_threads(), os.sched_getaffinity(0)
+    threads = torch.get_num_threads()
+    cores = os.sched_getaffinity(0)
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
@@ -133,7 +134,8 @@ def memory_mib(field):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_opening_ten_million_rows(timed, benchmark, tmp_path, suffix):
-    rows, path = np.arange(10**7), tmp_path / f"manifest.{suffix}"
+    rows = np.arange(10**7)
+    path = tmp_path / f"manifest.{suffix}"
     names = pc.binary_join_element_wise("videos/", pa.array(rows // 100).cast(pa.string()), ".mp4", "")
     table = pa.table({"video": names, "start": rows % 100 * 4.5, "end": rows % 100 * 4.5 + 12})
     (pyarrow.csv.write_csv if suffix == "csv" else pyarrow.parquet.write_table)(table, path)
@@ -149,7 +151,9 @@ def test_opening_ten_million_rows(timed, benchmark, tmp_path, suffix):
 
 
 def test_memory_and_open_files_over_ten_thousand_decodes(timed, benchmark, video, tmp_path):
-    good, cut, text = video(360, 15), tmp_path / "cut.mp4", tmp_path / "text.mp4"
+    good = video(360, 15)
+    cut = tmp_path / "cut.mp4"
+    text = tmp_path / "text.mp4"
     cut.write_bytes(good.read_bytes()[:100_000])
     text.write_text("not a video")
 

@@ -27,7 +27,7 @@ PEERS = {str(peer): peer for peer in (Peer(attention=name) for name in ATTENTION
 
 
 @pytest.mark.parametrize("contender", ["tvlt-fast", *PEERS])
-@pytest.mark.parametrize("name", [name if each.tiny else on_gpu(name) for name, each in WORKLOADS.items()])
+@pytest.mark.parametrize("name", [name if workload.tiny else on_gpu(name) for name, workload in WORKLOADS.items()])
 def test_step(timed, benchmark, name, contender):
     workload = WORKLOADS[name]
     gc.collect()

@@ -18,5 +18,6 @@ def test_unmask(race, tokens, direction, contender):
         arguments,
         lambda: OP.reference(*arguments),
         backward=direction != "forward",
-        traffic=(1 if direction == "forward" else 2) * (4 * 512 * tokens + sum(each.nbytes for each in arguments[:3])),
+        traffic=(1 if direction == "forward" else 2)
+        * (4 * 512 * tokens + sum(tensor.nbytes for tensor in arguments[:3])),
     )

@@ -69,7 +69,8 @@ def measure(build: Callable[[], Callable[[], Tensor]], batch: int, repeats: int 
     gc.collect()
     if on_gpu:
         torch.cuda.empty_cache()
-    began, step = synchronised_clock(), build()
+    began = synchronised_clock()
+    step = build()
 
     def once() -> float:
         start = synchronised_clock()

@@ -37,7 +37,8 @@ class Runner:
         began = time.monotonic()
         left = self.deadline - began
         if job.skipped:
-            outcome, messages = {"skipped": job.skipped}, ""
+            outcome = {"skipped": job.skipped}
+            messages = ""
         elif left < WORTH_STARTING:
             self.unfinished.append(job.name)
             return

@@ -81,7 +81,9 @@ def _kaldi_bank(bins: Tensor, style: Style) -> Tensor:
 
 
 def _triangles(bins: Tensor, edges: Tensor) -> Tensor:
-    low, centre, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    low = edges[:-2, None]
+    centre = edges[1:-1, None]
+    high = edges[2:, None]
     return torch.minimum((bins - low) / (centre - low), (high - bins) / (high - centre)).clamp(min=0)
 
 
@@ -94,7 +96,9 @@ def kernel_tables(device: torch.device) -> tuple[Tensor, ...]:
 
     with torch.device("cpu"):
         steps = torch.arange(FFT_SIZE // 4, dtype=torch.float64)
-        first_bins, first_taps, taps = [], [0], []
+        first_bins = []
+        first_taps = [0]
+        taps = []
         for group in mel_bank(Style()).split(LANES):  # a warp works on 32 bands at once, all as wide as the widest
             used = group > 0
             span = int(used.sum(1).max())

@@ -29,7 +29,7 @@ def forward_and_backward(route: Callable[..., Any], arguments: tuple, d_outputs:
 def draw_output_gradients(route: Callable[..., Any], arguments: tuple) -> list[Tensor]:
     with torch.no_grad():
         outputs = as_tuple(route(*arguments))
-    return [Draw(each.device, each.dtype, seed).normal(*each.shape) for seed, each in enumerate(outputs, 1000)]
+    return [Draw(out.device, out.dtype, seed).normal(*out.shape) for seed, out in enumerate(outputs, 1000)]
 
 
 def training_work(function: Callable[..., Any], arguments: tuple) -> Callable[[], object]:
@@ -94,7 +94,8 @@ def device_milliseconds(work: Callable[[], object], device: torch.device, repeat
             began = time.perf_counter()
             work()
             return 1e3 * (time.perf_counter() - began)
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(10_000_000)  # cycles; the host queues all of `work` meanwhile
         start.record()
         work()

@@ -61,5 +61,6 @@ def store_column_sums(base: tensor, row: tensor, columns: tensor, WIDTH: constex
 def locate_tile(WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr) -> tuple:
     """This program's row tile, rows, first column and columns. Neighbours share their rows, in L2."""
     ACROSS: constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    row_tile, first_column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
+    row_tile = tl.program_id(0) // ACROSS
+    first_column = tl.program_id(0) % ACROSS * BLOCK_N
     return row_tile, row_tile * BLOCK_M + tl.arange(0, BLOCK_M), first_column, first_column + tl.arange(0, BLOCK_N)

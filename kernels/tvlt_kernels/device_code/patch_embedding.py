@@ -85,7 +85,8 @@ def patch_embedding_backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     count, width = d_out.shape
     d_positions = d_out.new_zeros(positions.shape, dtype=torch.float32)
-    d_product, patches = weight.new_empty((count, width)), weight.new_empty((count, weight[0].numel()))
+    d_product = weight.new_empty((count, width))
+    patches = weight.new_empty((count, weight[0].numel()))
     config = read_configs(configs)["backward"]
     launch_on_patches(
         patch_embedding_backward_kernel, divide_up(count, config["BLOCK_M"]), source, index, heights,

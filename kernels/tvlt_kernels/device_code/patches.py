@@ -24,7 +24,8 @@ def locate_patches(
     PATCH_WIDTH: constexpr = SHAPE[3]
     index = tl.load(INDEX + rows, present, 0).to(tl.int32)
     per_frame = tl.cdiv(height, PATCH_HEIGHT) * (WIDTH // PATCH_WIDTH)
-    frame, in_frame = index // per_frame, index % per_frame
+    frame = index // per_frame
+    in_frame = index % per_frame
     top = in_frame // (WIDTH // PATCH_WIDTH) * PATCH_HEIGHT
     left = in_frame % (WIDTH // PATCH_WIDTH) * PATCH_WIDTH
     if HEIGHTS is not None:
@@ -44,7 +45,8 @@ def load_patches(
     WIDTH: constexpr = SHAPE[1]
     PATCH_HEIGHT: constexpr = SHAPE[2]
     PATCH_WIDTH: constexpr = SHAPE[3]
-    channel, line = values // (PATCH_HEIGHT * PATCH_WIDTH), values // PATCH_WIDTH % PATCH_HEIGHT
+    channel = values // (PATCH_HEIGHT * PATCH_WIDTH)
+    line = values // PATCH_WIDTH % PATCH_HEIGHT
     in_patch = (channel * height + line) * WIDTH + values % PATCH_WIDTH
     pointers = SOURCE + offsets[:, None] + in_patch[None, :]
     mask = (line[None, :] < lines[:, None]) & (channel < CHANNELS)[None, :]

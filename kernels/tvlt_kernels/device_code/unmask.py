@@ -21,7 +21,8 @@ VARYING = ("clips", "slots")
 @triton.jit
 def _load_plan(SOURCES: tensor, TARGETS: tensor, clip: tensor, clips: tensor, slot: tensor, slots: tensor) -> tuple:
     at = clip.to(tl.int64) * slots + slot
-    sources, targets = tl.load(SOURCES + at, clip < clips, -1), tl.load(TARGETS + at, clip < clips, -1)
+    sources = tl.load(SOURCES + at, clip < clips, -1)
+    targets = tl.load(TARGETS + at, clip < clips, -1)
     return sources, targets
 
 
@@ -31,7 +32,8 @@ def unmask_forward_kernel(
     clips: tensor, slots: tensor, WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     slot, _rows, _first_column, columns = locate_tile(WIDTH, 1, BLOCK_N)
-    mask_token, position = (load_row(MASK_TOKENS, slot, columns, WIDTH), load_row(POSITIONS, slot, columns, WIDTH))
+    mask_token = load_row(MASK_TOKENS, slot, columns, WIDTH)
+    position = load_row(POSITIONS, slot, columns, WIDTH)
     for at in range(0, clips, BLOCK_M):
         sources, targets = _load_plan(SOURCES, TARGETS, at + tl.arange(0, BLOCK_M), clips, slot, slots)
         kept = load_tile(KEPT, sources, sources >= 0, columns, WIDTH).to(tl.float32)
@@ -45,7 +47,8 @@ def unmask_backward_kernel(
     clips: tensor, slots: tensor, WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     slot, _rows, _first_column, columns = locate_tile(WIDTH, 1, BLOCK_N)
-    d_mask_token, d_position = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    d_mask_token = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    d_position = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for at in range(0, clips, BLOCK_M):
         sources, targets = _load_plan(SOURCES, TARGETS, at + tl.arange(0, BLOCK_M), clips, slot, slots)
         d_out = load_tile(D_OUT, targets, targets >= 0, columns, WIDTH).to(tl.float32)
@@ -82,7 +85,8 @@ def unmask(
 def unmask_backward(
     d_out: Tensor, sources: Tensor, targets: Tensor, kept_count: int, kept_dtype: torch.dtype, configs: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    slots, width = sources.shape[1], d_out.shape[1]
+    slots = sources.shape[1]
+    width = d_out.shape[1]
     d_kept = d_out.new_empty((kept_count, width), dtype=kept_dtype)
     d_mask_tokens, d_positions = (d_out.new_empty((slots, width), dtype=torch.float32) for _ in range(2))
     tensors = d_out, sources, targets, d_kept, d_mask_tokens, d_positions

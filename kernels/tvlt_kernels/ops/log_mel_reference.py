@@ -82,7 +82,8 @@ def _padded(waveforms: Tensor, lengths: Tensor, style: Style) -> Tensor:
     padded = F.pad(waveforms, (margin, margin))
     if style.scale == "log1p":
         padded = padded / padded.abs().amax(1, keepdim=True).clamp(min=1e-9)
-    steps, lengths = torch.arange(margin, device=waveforms.device), lengths.long()
+    steps = torch.arange(margin, device=waveforms.device)
+    lengths = lengths.long()
     outside = torch.cat([(steps - margin).expand(len(padded), -1), lengths + steps], 1)
     period = (2 * lengths - 2).clamp(min=1)  # a short clip is mirrored again and again
     mirrored = torch.minimum(outside % period, period - outside % period)
@@ -117,7 +118,8 @@ def _tables_on(style_name: str, device: torch.device, dtype: torch.dtype) -> tup
     Kept, as a CUDA graph must not hold a copy from the host.
     """
     if (key := (style_name, device, dtype)) not in _tables:
-        style, groups = STYLES[style_name], []
+        style = STYLES[style_name]
+        groups = []
         with torch.inference_mode(False):
             for bands in mel_bank(style).repeat_interleave(2, 1).split(GROUP):
                 first, last = bands.any(0).nonzero()[[0, -1], 0].tolist()

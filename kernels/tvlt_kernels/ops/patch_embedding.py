@@ -23,7 +23,9 @@ def patch_embedding(
     patches.check_source(source)
     weight_shape = "width", source.shape[2], "patch height", "patch width"
     check_tensor("weight", weight, weight_shape, device=source.device)
-    width, patch_size, dtype = weight.shape[0], weight.shape[2:], compute_dtype(weight)
+    width = weight.shape[0]
+    patch_size = weight.shape[2:]
+    dtype = compute_dtype(weight)
     positions_shape = patches.patches_per_clip(source, patch_size), width
     check_tensor("positions", positions, positions_shape, device=source.device)
     arguments = (source, *patches.checked_patches(source, index, heights, patch_size), weight.to(dtype), positions)

@@ -16,7 +16,8 @@ from ..device_code.launch import divide_up
 from ..tensors import FLOATS, INTEGERS, check_tensor, check_values, to_device
 
 # Channels, source width, patch height, patch width, and the bytes in one value of the source.
-VIDEO_PATCHES, AUDIO_PATCHES = (3, 224, 16, 16, 1), (1, 128, 16, 16, 4)
+VIDEO_PATCHES = (3, 224, 16, 16, 1)
+AUDIO_PATCHES = (1, 128, 16, 16, 4)
 
 
 def check_source(source: Tensor) -> None:
@@ -52,12 +53,15 @@ def gather_patches(
     source: Tensor, index: Tensor, heights: Tensor | None, patch_size: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     """[patches, channels * patch height * patch width]."""
-    (_clips, frames, _channels, height, width), (patch_height, patch_width) = source.shape, patch_size
-    down, across = divide_up(height, patch_height), width // patch_width
+    (_clips, frames, _channels, height, width) = source.shape
+    (patch_height, patch_width) = patch_size
+    down = divide_up(height, patch_height)
+    across = width // patch_width
     if height % patch_height:
         source = F.pad(source, (0, 0, 0, -height % patch_height))
     grid = source.flatten(0, 1).unflatten(2, (down, patch_height)).unflatten(4, (across, patch_width))
-    frame, row = index // (down * across), index // across % down
+    frame = index // (down * across)
+    row = index // across % down
     patches = grid[frame, :, row, :, index % across].to(torch.promote_types(dtype, torch.float32))
     if source.dtype == torch.uint8:
         patches = patches.div_(127.5).sub_(1)  # in the copy that the gather made

@@ -44,7 +44,8 @@ def reference(
     # Inverting `targets` by a scatter, with a spare row for the -1s, keeps every shape known in advance.
     cells = torch.arange(targets.numel(), device=targets.device)
     cell = cells.new_empty(tokens + 1).scatter(0, targets.flatten() + 1, cells)[1:]
-    source, slot = sources.flatten()[cell], cell % targets.shape[1]
+    source = sources.flatten()[cell]
+    slot = cell % targets.shape[1]
     choices = torch.cat([kept.to(positions.dtype), mask_tokens.to(positions.dtype)])
     chosen = choices.index_select(0, torch.where(source >= 0, source, kept.shape[0] + slot))
     return chosen + positions.index_select(0, slot)
@@ -54,7 +55,8 @@ def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     slots = min(divide_up(tokens, 3), 1568)
     cells = divide_up(tokens, slots) * slots
     rows = draw.permutation(cells).view(-1, slots)
-    sources, targets = rows.where(rows < tokens // 4, -1), rows.where(rows < tokens, -1)
+    sources = rows.where(rows < tokens // 4, -1)
+    targets = rows.where(rows < tokens, -1)
     tables = (draw.leaf(slots, *variant, dtype=torch.float32) for _ in range(2))
     return draw.leaf(tokens // 4, *variant), *tables, sources, targets, tokens
 
