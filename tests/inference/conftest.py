@@ -1,6 +1,6 @@
 import pytest
 
-from tests.inference.support import write_recording
+from examples.timeline import write_recording
 from tests.tasks.support import train
 
 

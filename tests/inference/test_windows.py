@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import tvlt_fast
-from tests.inference.support import EVENT, HERE, SCENES, WINDOW, write_recording
+from examples.timeline import SCENES, write_recording
+from tests.inference.support import EVENT, HERE, WINDOW
 from tests.media.support import picture, write_video
 from tests.media.test_sound import with_damaged_sound
 from tests.tasks.support import as_json, train, write_manifest
@@ -43,11 +44,13 @@ def test_the_timeline_finds_a_planted_event(classifier, recording, tmp_path):
     assert {(12, 13), (13, 14), (14, 15)} <= set(red)
     assert all(start < EVENT[1] and end > EVENT[0] for start, end in red)
 
-    pixels = np.array(PIL.Image.open(tmp_path / "timeline.png").convert("RGB")).astype(int)
-    lanes = [(pixels == colour).all(2).sum(0) for colour in ((31, 119, 180), (255, 127, 14), (44, 160, 44))]
-    axis = np.flatnonzero((pixels.sum(2) == 0).sum(0) * (pixels.sum(2) == 0)[(pixels.sum(2) == 0).sum(1).argmax()])
-    tall = np.flatnonzero(lanes[2] > lanes[2].max() / 2)  # red is the third class
-    seconds = (tall[[0, -1]] - axis[0]) / (axis[-1] - axis[0]) * len(SCENES)
+    pixels = np.array(PIL.Image.open(tmp_path / "timeline.png").convert("RGB"))
+    is_black = ~pixels.any(2)
+    time_axis = np.flatnonzero(is_black[is_black.sum(1).argmax()])
+    class_axis = np.flatnonzero(is_black[:, is_black.sum(0).argmax()])
+    red_lane = pixels[int(np.quantile(class_axis, 2.5 / 4))]  # the middle of the third of four
+    filled = np.flatnonzero((red_lane == (31, 119, 180)).all(1))
+    seconds = (filled[[0, -1]] - time_axis[0]) / (time_axis[-1] - time_axis[0]) * len(SCENES)
     assert seconds.tolist() == pytest.approx(EVENT, abs=0.8)
 
 

@@ -75,8 +75,10 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray])
         zero = lane + 0.5 + 0.9 * low / (high - low)  # the axis points down
         tops = np.full(len(edges) - 1, zero)  # between one window and the next there is nothing
         tops[::2] -= 0.9 * values[order] / (high - low)
-        axes.stairs(tops, edges, baseline=zero, fill=True, color=f"C{lane}", linewidth=0)
-        axes.axhline(zero, color="0.75", linewidth=0.6)
+        # With an outline, a second of an hour still shows.
+        axes.stairs(
+            tops, edges, baseline=zero, fill=True, facecolor="C0", edgecolor="C0", linewidth=0.7, joinstyle="bevel"
+        )
     axes.set_yticks(range(len(lanes)), names, **AS_TYPED)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(len(lanes) - 0.5, -0.5))
     step = next((step for step in TICK_SECONDS if edges[-1] - edges[0] <= 10 * step), TICK_SECONDS[-1])
@@ -91,7 +93,7 @@ def _shown_spans(windows: list[Record]) -> np.ndarray:
     spans = np.array([(window["start"], window["end"]) for window in windows])
     for earlier, later in itertools.pairwise(spans):
         if later[0] < earlier[1]:
-            earlier[1] = later[0] = (later[0] + earlier[1]) / 2
+            earlier[1] = later[0] = (later[0] + min(earlier[1], later[1])) / 2
     return spans
 
 
