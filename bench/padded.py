@@ -49,6 +49,7 @@ def pad_and_compile(model: nn.Module, compiled: bool = True) -> None:
     function = torch.compile(run_block, dynamic=False) if compiled else run_block
     for module in model.modules():
         if isinstance(module, Transformer):
-            module.__class__, module.run_block = PaddedTransformer, function
+            module.__class__ = PaddedTransformer
+            module.run_block = function
     if compiled and hasattr(model, "frame_encoder") and hasattr(model.frame_encoder, "resnet"):
         model.frame_encoder.resnet.compile(dynamic=False)

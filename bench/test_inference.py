@@ -43,8 +43,10 @@ def test_one_clip(timed, seconds, frames, contender):
     if contender == "tvlt-fast":
         predict = Predictor(Tvlt(TvltConfig(**workload.sizes)).to(DEVICE))
     else:
-        peer, uses_librosa = PEERS[contender], contender.startswith("librosa")
-        model, features = peer.build(workload, DEVICE).eval(), by_librosa if uses_librosa else by_torchaudio(DEVICE)
+        peer = PEERS[contender]
+        uses_librosa = contender.startswith("librosa")
+        model = peer.build(workload, DEVICE).eval()
+        features = by_librosa if uses_librosa else by_torchaudio(DEVICE)
         model = model.bfloat16() if peer.bf16 else model  # as ours casts its weights once too
         run = peer.running(
             lambda video, mel: model.match(video / 127.5 - 1, mel),
@@ -56,7 +58,8 @@ def test_one_clip(timed, seconds, frames, contender):
             mel = features(waveform[None] if uses_librosa else waveform[None].to(DEVICE)).to(DEVICE)
             return run(video[None].to(DEVICE), F.pad(mel, (0, 0, 0, -mel.shape[1] % 16), value=-1)[:, None])
 
-    clip, group = host_clip(seconds, frames), f"one clip: {seconds} s, {frames} frames"
+    clip = host_clip(seconds, frames)
+    group = f"one clip: {seconds} s, {frames} frames"
     assert np.isfinite(
         timed(lambda: predict(*clip).item(), group, contender, rounds=ROUNDS, warm_up=3 if HAS_GPU else 1)
     )
@@ -74,7 +77,8 @@ def spoken():
 @pytest.mark.parametrize("contender", ["tvlt-fast", "openai/whisper-base", "openai/whisper-small"])
 @torch.no_grad()
 def test_textless_beside_recognition_and_the_text_model(timed, seconds, frames, contender):
-    video, waveform = host_clip(seconds, frames)[0], spoken()[: 44_100 * seconds]
+    video = host_clip(seconds, frames)[0]
+    waveform = spoken()[: 44_100 * seconds]
     group = f"textless: {seconds} s of speech, {frames} frames"
     if contender == "tvlt-fast":
         predict = Predictor(Tvlt().to(DEVICE))
@@ -82,7 +86,8 @@ def test_textless_beside_recognition_and_the_text_model(timed, seconds, frames, 
         return
     from tvlt_fast.media.bridges import Transcriber
 
-    recogniser, model = Transcriber(contender, DEVICE), Tvlt(TvltConfig(language="text")).to(DEVICE)
+    recogniser = Transcriber(contender, DEVICE)
+    model = Tvlt(TvltConfig(language="text")).to(DEVICE)
     waveform = scipy.signal.resample_poly(waveform, 160, 441)  # not timed, in its favour
 
     def through_text():
@@ -106,16 +111,20 @@ def test_retrieval_pairs(timed, tiny, contender):
         task.model.to(DEVICE).eval()
         batch = synthetic_batch(workload.mel_lengths, workload.frames, DEVICE)
         with autocast("bf16", DEVICE):
-            queries, candidate = task.ranker.queries(batch), task.ranker.candidates(batch)[0]
+            queries = task.ranker.queries(batch)
+            candidate = task.ranker.candidates(batch)[0]
 
         def score():
             with autocast("bf16", DEVICE):
                 return task.ranker.relevance(candidate, queries, workload.batch)
     else:
-        peer, inputs = Peer(attention=contender), Inputs.of(workload, DEVICE)
-        model, contender = peer.build(workload, DEVICE).eval(), str(peer)
+        peer = Peer(attention=contender)
+        inputs = Inputs.of(workload, DEVICE)
+        model = peer.build(workload, DEVICE).eval()
+        contender = str(peer)
         tokens = torch.cat([model.cls_token.expand(workload.batch, -1, -1), *model.embed(inputs.video, inputs.mel)], 1)
-        valid, head = F.pad(inputs.audio_valid, (1, 0), value=True), model.matching_score
+        valid = F.pad(inputs.audio_valid, (1, 0), value=True)
+        head = model.matching_score
         run = peer.running(
             lambda: head["fc"](head["pooler"]["dense"](model.encode(tokens, valid)[:, 0]).tanh()), DEVICE
         )

@@ -22,16 +22,12 @@ BATCHES = {"vatt": 32, "merlot": 8, "reserve": 4}
 @pytest.mark.parametrize("name", [*(f"{name}-tiny" for name in BATCHES), *map(on_gpu, BATCHES)])
 def test_step(timed, name, contender):
     gc.collect()
-    recipe, count, numbers = (
-        Recipe.load(name, tokenizer="hashed"),
-        BATCHES[name.removesuffix("-tiny")],
-        itertools.count(),
-    )
+    recipe = Recipe.load(name, tokenizer="hashed")
+    count = BATCHES[name.removesuffix("-tiny")]
+    numbers = itertools.count()
     limit_host_threads(DEVICE)
-    stepper, batch = (
-        Trainer(recipe.build_task(), recipe.training, Ranks(DEVICE)),
-        full_batch(recipe.clips, count, DEVICE),
-    )
+    stepper = Trainer(recipe.build_task(), recipe.training, Ranks(DEVICE))
+    batch = full_batch(recipe.clips, count, DEVICE)
     if contender != "tvlt-fast":
         pad_and_compile(stepper.task.model)
     with use_backend("auto" if contender == "tvlt-fast" else "reference"):

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.modules import module as hooks
 
+from ..models.layers import has_global_hooks
 from . import attention, gain, masks
 from .block import Attend, run_block
 from .layouts import LAYOUTS, is_batch_first
@@ -101,7 +101,7 @@ def _argument_obstacle(signature: Signature, given: dict[str, Any]) -> str | Non
 def _mode_obstacle(block: nn.Module, plan: Plan) -> str | None:
     if not plan.trains and any(module.training for module in block.modules()):
         return "in training it has dropout inside its attention or its MLP"
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks:
+    if has_global_hooks():
         return "there is a hook on every module"
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         return "PyTorch's SDPA has been replaced"

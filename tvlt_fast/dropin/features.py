@@ -19,7 +19,8 @@ def hugging_face_audio_features(
     """`audio_values` and `audio_mask`, for padded mono waveforms [clips, samples] at 44.1 kHz."""
     mel, frames = ops.log_mel(waveforms, lengths, style="hugging-face")
     frames = frames.clamp(max=spectrogram_length)
-    longest, patches = max(frames.tolist(), default=0), count_audio_patches(frames, patch_size)
+    longest = max(frames.tolist(), default=0)
+    patches = count_audio_patches(frames, patch_size)
     mask = torch.arange(max(patches.tolist(), default=0)) < patches[:, None]
     values = F.pad(mel[:, None, :longest], (0, 0, 0, -longest % patch_size[0]))
     return {"audio_values": values, "audio_mask": ops.to_device(mask.float(), mel.device)}

@@ -148,7 +148,8 @@ def _names(kind: type) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
 @functools.cache
 def _find_names(kind: type) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     """What `forward` names, directly or through other methods: in its class, and among its file's functions."""
-    members, functions = ["forward"], []
+    members = ["forward"]
+    functions = []
     for member in members:  # the list grows as it is read
         for base in kind.__mro__:
             method = vars(base).get(member) if base is not nn.Module else None

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from .attention import Keys, pack_keys
 
-ROWS, KEYS, PAIRS = "[batch, length]", "[batch, 1, 1, length]", "[batch, 1, length, length]"
-KEEPS, HIDES, ADDS = "true keeps", "true hides", "added to the scores"
+ROWS = "[batch, length]"
+KEYS = "[batch, 1, 1, length]"
+PAIRS = "[batch, 1, length, length]"
+KEEPS = "true keeps"
+HIDES = "true hides"
+ADDS = "added to the scores"
 HIDDEN = -9e3  # BERT's -10,000, as bf16 rounds it, and anything lower leaves a key no weight
 
 

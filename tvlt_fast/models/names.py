@@ -38,7 +38,8 @@ def authors_classifier(theirs: str) -> Names:
     return {f"classifier.{a}": f"{theirs}.{b}" for a, b in layers.items()}
 
 
-_AUDIO, _VIDEO = "decoder.modalities.audio", "decoder.modalities.video"
+_AUDIO = "decoder.modalities.audio"
+_VIDEO = "decoder.modalities.video"
 _AUDIO_TABLES = "pos_embed_a", "freq_embed", "type_embed_a"
 _VIDEO_TABLES = "temporal_embed", "pos_embed_v", "type_embed_v"
 

@@ -62,14 +62,12 @@ def read_word_vectors(path: str, table: Tensor) -> str:
                 if len(ids) == len(table):
                     break
                 if word.lower() not in ids:
-                    table[ids.setdefault(word.lower(), len(ids))] = torch.tensor([float(each) for each in values])
+                    table[ids.setdefault(word.lower(), len(ids))] = torch.tensor([float(value) for value in values])
     except (OSError, ValueError) as error:
         raise SettingError(f"word_vectors {path} cannot be used: {error}") from error
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "[UNK]"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = (
-        tokenizers.normalizers.Lowercase(),
-        tokenizers.pre_tokenizers.Whitespace(),
-    )
+    tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return tokenizer.to_str()
 
 

@@ -21,7 +21,9 @@ from ..errors import WeightsError
 from . import formats, hub
 
 FORMAT_VERSION = 1
-CONFIG_FILE, TENSOR_FILE, CHECKPOINTS = "config.json", "model.safetensors", "checkpoints"
+CONFIG_FILE = "config.json"
+TENSOR_FILE = "model.safetensors"
+CHECKPOINTS = "checkpoints"
 TOKENIZER_FILE = "tokenizer.json"
 INDEX_SUFFIX = ".index.json"  # of a file that lists the parts into which large weights are split
 FOLDER_TENSOR_FILES = tuple(name + end for name in (TENSOR_FILE, "pytorch_model.bin") for end in ("", INDEX_SUFFIX))
@@ -58,7 +60,8 @@ class LoadReport:
 
 def write(folder: str | PathLike, document: dict[str, Any], tensors: dict[str, Tensor], tokenizer: str | None) -> None:
     folder = Path(folder)
-    if taken := [name for name in (CONFIG_FILE, TENSOR_FILE, TOKENIZER_FILE) if (folder / name).exists()]:
+    taken = [name for name in (CONFIG_FILE, TENSOR_FILE, TOKENIZER_FILE) if (folder / name).exists()]
+    if taken:
         raise WeightsError(f"{folder / taken[0]} exists already; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     with files.atomically(folder / TENSOR_FILE) as partial:
@@ -71,7 +74,8 @@ def write(folder: str | PathLike, document: dict[str, Any], tensors: dict[str, T
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     try:
-        safetensors.torch.save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        safetensors.torch.save_file(contiguous, path, {"format": "pt"})
     except safetensors.SafetensorError as error:  # how it reports a full disk
         raise OSError(str(error)) from error
 
@@ -102,7 +106,8 @@ def read(source: str | PathLike, revision: str | None = None) -> Stored:
     ) as error:
         raise WeightsError(f"{path} is damaged or is not a file of weights: {str(error)[:300]}") from error
     if document.get("format") != "tvlt-fast":
-        config, tensors = formats.translate(tensors, document := notes | document, str(source))
+        document = notes | document
+        config, tensors = formats.translate(tensors, document, str(source))
         return Stored(str(source), config, tensors, {"labels": formats.labels_in(document, config.get("outputs", 0))})
     if document["format_version"] > FORMAT_VERSION:
         raise WeightsError(f"{source} has format version {document['format_version']}; upgrade tvlt-fast to read it")
@@ -129,8 +134,10 @@ def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]
         if tensor.shape != own[name].shape:
             shapes = f"{list(tensor.shape)} there, {list(own[name].shape)} in the model"
             raise WeightsError(f"{stored.source} does not fit the model: {name} is {shapes}")
-    missing, unused = [name for name in own if name not in shared], [name for name in stored.tensors if name not in own]
-    if absent := [name for name in missing if essential(name)]:
+    missing = [name for name in own if name not in shared]
+    unused = [name for name in stored.tensors if name not in own]
+    absent = [name for name in missing if essential(name)]
+    if absent:
         raise WeightsError(f"{stored.source} lacks {len(absent)} of the encoder's tensors, such as {absent[0]}")
     model.load_state_dict(shared, strict=False)
     report = LoadReport(list(shared), missing, unused)

@@ -269,5 +269,6 @@ class Tvlt(Model):
             raise SettingError(f"a clip has {frames} frames, and this model has positions for {self.config.max_frames}")
 
     def _check_mel_frames(self, frames: int) -> None:
-        if frames > (limit := self.config.max_audio_steps * self.config.audio_patch_size[0]):
+        limit = self.config.max_audio_steps * self.config.audio_patch_size[0]
+        if frames > limit:
             raise SettingError(f"a clip has {frames} Mel frames, and this model has positions for {limit}")

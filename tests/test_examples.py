@@ -1,0 +1,25 @@
+"""Every example runs as a user would run it, and does what it says."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LEARNING = ["lora", "dense_head", "custom_task"]
+
+
+def output_of(name, folder):
+    result = subprocess.run([sys.executable, EXAMPLES / f"{name}.py", folder], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_an_example_learns(name, tmp_path):
+    if name == "lora":
+        pytest.importorskip("peft", reason="peft is not installed")
+    before, after = map(float, re.search(r"loss before (\S+), after (\S+)", output_of(name, tmp_path)).groups())
+    assert after < before / 2
