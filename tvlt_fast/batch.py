@@ -85,16 +85,18 @@ class Batch:
         return dataclasses.replace(self, video=self.video.pin_memory(), waveforms=self.waveforms.pin_memory())
 
     def to(self, device: torch.device) -> Self:
-        video, waveforms = (each.to(device, non_blocking=True) for each in (self.video, self.waveforms))
+        video = self.video.to(device, non_blocking=True)
+        waveforms = self.waveforms.to(device, non_blocking=True)
         return dataclasses.replace(self, video=video, waveforms=waveforms)
 
     def own_video(self) -> Tensor:
         """Without the borrowed partners, and with an image's one frame shown throughout."""
-        video, frames = self.video[: len(self.clips)], max(self.video.shape[1], self.num_frames)
+        video = self.video[: len(self.clips)]
+        frames = max(self.video.shape[1], self.num_frames)
         if all(count == frames for count in self.frame_counts):
             return video
         return torch.stack(
-            [each[:count].expand(frames, -1, -1, -1) for each, count in zip(video, self.frame_counts, strict=False)]
+            [clip[:count].expand(frames, -1, -1, -1) for clip, count in zip(video, self.frame_counts, strict=False)]
         )
 
     @property

@@ -17,10 +17,13 @@ from ..media.encode import VideoWriter
 from ..media.sound import SAMPLE_RATE
 
 VERSION = 2  # raise it when the clips change, so that old copies are not reused
-CLIPS, FRAME_RATE, SIZE = 256, 8, 96
+CLIPS = 256
+FRAME_RATE = 8
+SIZE = 96
 COLOURS = {"red": (220, 50, 50), "green": (50, 200, 70), "blue": (60, 80, 230), "yellow": (230, 210, 50)}
 PITCHES = {"red": 600, "green": 1100, "blue": 1900, "yellow": 3200}
-RADII, PULSES = {"small": 16, "large": 34}, {"small": 9.0, "large": 1.5}
+RADII = {"small": 16, "large": 34}
+PULSES = {"small": 9.0, "large": 1.5}
 LOUDNESS = {"small": 0.02, "large": 0.4}
 PATTERNS = {"plain": (0, 0), "striped": (1, 0), "barred": (0, 1), "checked": (1, 1)}  # waves down and across
 SENTIMENTS = {"happy": 2, "sad": -2, "angry": -1, "fear": -1, "disgust": -2, "surprise": 1}
@@ -56,9 +59,11 @@ def _chord(hertz: float, spread: float, time: np.ndarray, random: np.random.Gene
 
 def _write_clip(folder: Path, number: int) -> dict[str, object]:
     random = np.random.default_rng(number)
-    colour, size = list(COLOURS)[number % 4], list(RADII)[number // 4 % 2]
+    colour = list(COLOURS)[number % 4]
+    size = list(RADII)[number // 4 % 2]
     emotion = random.choice(list(SENTIMENTS), p=[0.25, 0.125, 0.125, 0.125, 0.125, 0.25])  # half of them positive
-    asks_size, patterns = random.random() < 0.5, random.permutation(list(PATTERNS))
+    asks_size = random.random() < 0.5
+    patterns = random.permutation(list(PATTERNS))
     quarter = int(random.integers(2, 6))  # frames
     path = folder / f"{number:03}.mp4"
     with VideoWriter(path) as writer:

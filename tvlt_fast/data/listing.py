@@ -22,7 +22,8 @@ def files_below(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
 
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        real = os.path.realpath(parent)
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)

@@ -159,7 +159,8 @@ class Manifest:
 
     def refuse_rows(self, wrong: Any, column: str, problem: str) -> None:
         """Raise for the first row that `wrong` flags, naming it and its cell."""
-        if (row := pc.index(wrong, True).as_py()) >= 0:
+        row = pc.index(wrong, True).as_py()
+        if row >= 0:
             value = self.cell(row, column)
             cell = column if value is None else f"{column} {value!r}"
             others = pc.sum(wrong).as_py() - 1
@@ -176,7 +177,8 @@ class Manifest:
         paths = self.text(column)
         if pc.any(pc.match_substring(paths, "\\")).as_py():  # written on Windows
             paths = pc.replace_substring(paths, "\\", "/")
-        if pc.any(dotted := pc.starts_with(paths, "./")).as_py():
+        dotted = pc.starts_with(paths, "./")
+        if pc.any(dotted).as_py():
             paths = pc.if_else(dotted, pc.utf8_slice_codeunits(paths, 2), paths)
         return paths
 

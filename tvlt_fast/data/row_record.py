@@ -16,7 +16,8 @@ from . import fingerprint, shards, splits, version_1
 from .manifest import Manifest
 from .tables import ROW
 
-ROWS_FILE, HELD_OUT_FILE = "rows.parquet", "held_out.jsonl"
+ROWS_FILE = "rows.parquet"
+HELD_OUT_FILE = "held_out.jsonl"
 FORMERLY_TRAINED = "former"  # the split of a row that was trained on, and has since left the data
 SIZED_VIDEOS = 100_000  # more would be slow on a network drive
 METADATA_KEY = b"tvlt-fast"

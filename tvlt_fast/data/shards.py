@@ -28,7 +28,8 @@ def is_prepared(folder: Path) -> bool:
 def read_plan(folder: Path) -> dict[str, Any]:
     try:
         plan = json.loads((folder / PLAN_FILE).read_bytes())
-        if (version := plan["format_version"]) > FORMAT_VERSION:
+        version = plan["format_version"]
+        if version > FORMAT_VERSION:
             raise DataError(f"{folder} has format version {version}; upgrade tvlt-fast to read it")
         if not plan.keys() >= {"window_samples", "frames_a_window", *FRAME_FIELDS}:
             raise ValueError("it lacks the settings")
@@ -64,7 +65,8 @@ def check_serves(manifest: Manifest, settings: ClipSettings) -> None:
     """Shards keep only some frames, at one size. Raise if these clips would need others."""
     if not manifest.is_prepared:
         return
-    plan, advice = read_plan(manifest.root), "prepare them again with this recipe's settings, or train on the files"
+    plan = read_plan(manifest.root)
+    advice = "prepare them again with this recipe's settings, or train on the files"
     for field in FRAME_FIELDS:
         if plan[field] != getattr(settings, field):
             raise DataError(f"{manifest.root} has {field} {plan[field]}, not {getattr(settings, field)}; {advice}")
@@ -72,6 +74,7 @@ def check_serves(manifest: Manifest, settings: ClipSettings) -> None:
         raise DataError(
             f"{manifest.root} keeps {plan['frames_a_window']} frames a window, not {settings.num_frames}; {advice}"
         )
-    kept, wanted = pc.max(manifest.table["shard_frame_period"]).as_py(), settings.window_seconds / settings.num_frames
+    kept = pc.max(manifest.table["shard_frame_period"]).as_py()
+    wanted = settings.window_seconds / settings.num_frames
     if kept and kept > 1.01 * wanted:
         raise DataError(f"{manifest.root} keeps a frame every {kept:.3g} s, not every {wanted:.3g} s; {advice}")

@@ -34,14 +34,14 @@ def open_source(source: str | os.PathLike) -> Manifest:
 
 def open_inputs(files: str | os.PathLike | Sequence[str | os.PathLike], cells: Cells | None = None) -> list[Manifest]:
     """Media files of any kind, and sources, in the order given. Every row gets `cells`."""
-    names = [os.fspath(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
+    names = [os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     manifests: list[Manifest] = []
     for is_source, group in itertools.groupby(names, _names_many):
         if is_source:
             manifests += map(open_source, group)
         else:
             manifests.append(_of_files("the files given", Path(), list(group)))
-    return [each.with_cells(cells or {}) for each in manifests]
+    return [manifest.with_cells(cells or {}) for manifest in manifests]
 
 
 def _names_many(name: str) -> bool:

@@ -113,6 +113,8 @@ def _stratified_hold_out(
 def rows_of_split(manifest: Manifest, split: str | None) -> tuple[str, Manifest]:
     """The split that the `split` column names so, and its rows; by default test, else val."""
     for name in [split] if split else ["test", "val"]:
-        if manifest.has("split") and len(rows := manifest.select(pc.equal(manifest.table["split"], name))):
-            return name, rows
+        if manifest.has("split"):
+            rows = manifest.select(pc.equal(manifest.table["split"], name))
+            if len(rows):
+                return name, rows
     raise DataError(f"{manifest.name} has no row whose split is {split or 'test or val'}; --split all scores every row")

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from .. import files
 
-METRICS_FILE, SKIPPED_FILE, BOARD_FOLDER = "metrics.jsonl", "skipped.jsonl", "tensorboard"
+METRICS_FILE = "metrics.jsonl"
+SKIPPED_FILE = "skipped.jsonl"
+BOARD_FOLDER = "tensorboard"
 
 
 class Logs:
     """Every write is done by the time its call returns, so a full disk is an error there and not in some thread."""
 
     def __init__(self, run: Path, step: int) -> None:
-        # Slow to import, and only the leader needs them.
+        # Slow to import, and only the main rank needs them.
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
         from torch.utils.tensorboard import summary

@@ -209,7 +209,8 @@ class RunFolder:
 
     def _own_state(self) -> dict[str, Any]:
         with contextlib.suppress(ValueError, TypeError):
-            if "crc32" in (state := checkpoints.read_state(self.run)):
+            state = checkpoints.read_state(self.run)
+            if "crc32" in state:
                 return state
         raise RunError(f"{self.run / STATE_FILE} is not this run's; move it away, and the same command carries on")
 

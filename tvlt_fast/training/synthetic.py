@@ -13,17 +13,16 @@ from ..models.patches import FRAME_SIZE
 
 
 def synthetic_batch(mel_lengths: Sequence[int], frames: int, device: torch.device, seed: int = 0) -> Batch:
-    count, draw = len(mel_lengths), Draw(device, torch.float32, seed)
-    clips = [
-        ClipInfo(
-            row, seed * count + row, max(length * ops.HOP - 1, 0), (row + 1) % max(count, 2), cells=labelled_rows(1)[0]
-        )
-        for row, length in enumerate(mel_lengths)
-    ]
+    count = len(mel_lengths)
+    draw = Draw(device, torch.float32, seed)
+    (cells,) = labelled_rows(1)
+    clips = []
+    for row, length in enumerate(mel_lengths):
+        samples = max(length * ops.HOP - 1, 0)
+        clips.append(ClipInfo(row, seed * count + row, samples, partner=(row + 1) % max(count, 2), cells=cells))
     video = draw.pixels(max(count, 2), frames, 3, FRAME_SIZE, FRAME_SIZE)  # a lone clip borrows a partner
-    return Batch(
-        clips, video, [frames] * len(video), draw.normal(count, max(each.samples for each in clips), scale=0.1)
-    )
+    waveforms = draw.normal(count, max(clip.samples for clip in clips), scale=0.1)
+    return Batch(clips, video, [frames] * len(video), waveforms)
 
 
 def labelled_rows(classes: int = 1000) -> list[Cells]:
@@ -35,7 +34,8 @@ def labelled_rows(classes: int = 1000) -> list[Cells]:
 
 def full_batch(settings: ClipSettings, count: int, device: torch.device, cells: Cells | None = None) -> Batch:
     """Clips that fill their window, with 2.5 words a second, as in speech."""
-    draw, samples = Draw(device, torch.float32), round(settings.window_seconds * settings.sample_rate)
+    draw = Draw(device, torch.float32)
+    samples = round(settings.window_seconds * settings.sample_rate)
     clips = []
     for row in range(count):
         clip = ClipInfo(row, row, samples, (row + 1) % max(count, 2), cells=cells or {})

@@ -16,7 +16,7 @@ def read_json(path: Path, **options: Any) -> Any:
 
 
 def lines_of(path: Path) -> list[str]:
-    return [line for each in path.read_text("utf-8-sig").splitlines() if (line := each.strip())]
+    return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
 
 
 def videos_by_id(folder: Path, below: str) -> dict[str, str]:

@@ -15,7 +15,8 @@ def read(folder: Path) -> pa.Table:
         # The instructions call it audio and the loader audio_wav. With neither, the videos' own sound is used.
         sounds = next((name for name in ("audio_wav", "audio") if (folder / split / name).is_dir()), None)
         for labels in ("labels_emotion", "labels"):
-            if (path := folder / labels / f"label_file_{split}.csv").exists():
+            path = folder / labels / f"label_file_{split}.csv"
+            if path.exists():
                 for cells in read_table(path, ("filename",)).drop_columns([ROW]).to_pylist():
                     name = (cells.pop("filename") or "").removesuffix(".mp4")
                     files = {"video": f"{split}/video/{name}.mp4", "audio": sounds and f"{split}/{sounds}/{name}.wav"}

@@ -12,7 +12,8 @@ CUES = pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": p
 
 def read(folder: Path) -> pa.Table:
     """Only the videos that are there: no download of either is complete."""
-    how_to, youtube = videos_by_id(folder, "videos_ht"), videos_by_id(folder, "videos_yt")
+    how_to = videos_by_id(folder, "videos_ht")
+    youtube = videos_by_id(folder, "videos_yt")
     path = folder / "caption.json"
     captions = read_json(path, object_hook=_compacted) if how_to and path.exists() else {}
     absent = pa.nulls(1, CUES)

@@ -12,9 +12,10 @@ from .common import lines_of, read_json, table_of, videos_by_id
 
 def read_msr_vtt(folder: Path) -> pa.Table:
     """AVLnet's split, which the paper follows: Miech's training list, and JSFusion's 1,000 clips to test on."""
-    lists, captions = folder / "high-quality/structured-symlinks", collections.defaultdict(list)
-    for each in read_json(folder / "annotation/MSR_VTT.json")["annotations"]:
-        captions[each["image_id"]].append(each["caption"])
+    lists = folder / "high-quality/structured-symlinks"
+    captions = collections.defaultdict(list)
+    for entry in read_json(folder / "annotation/MSR_VTT.json")["annotations"]:
+        captions[entry["image_id"]].append(entry["caption"])
     splits = dict.fromkeys(lines_of(lists / "train_list_miech.txt"), "train")
     splits |= dict.fromkeys(lines_of(lists / "val_list_jsfusion.txt"), "test")
     return table_of(
@@ -23,7 +24,8 @@ def read_msr_vtt(folder: Path) -> pa.Table:
 
 
 def read_youcook2(folder: Path) -> pa.Table:
-    videos, rows = videos_by_id(folder, "raw_videos"), []
+    videos = videos_by_id(folder, "raw_videos")
+    rows = []
     for name, entry in read_json(folder / "youcookii_annotations_trainval.json")["database"].items():
         video = videos.get(name, f"raw_videos/{entry['subset']}/{entry['recipe_type']}/{name}.mp4")
         for step in entry["annotations"]:
@@ -40,7 +42,8 @@ def read_crosstask(folder: Path) -> pa.Table:
     for block in re.split(r"\n\s*\n", (folder / "tasks_primary.txt").read_text("utf-8-sig").strip()):
         task, _title, _address, _count, names = block.strip().splitlines()
         steps[task.strip()] = names.split(",")
-    videos, rows = videos_by_id(folder, "videos"), []
+    videos = videos_by_id(folder, "videos")
+    rows = []
     held_out = {name for _, name, *_ in csv.reader(lines_of(folder / "videos_val.csv"))}
     for path in sorted((folder / "annotations").glob("[!.]*.csv")):
         task, _, name = path.stem.partition("_")
@@ -66,7 +69,8 @@ def read_places(folder: Path) -> pa.Table:
             Path(listing[key] if listing[key] and (folder / listing[key]).is_dir() else fallback)
             for key, fallback in (("image_base_path", "images"), ("audio_base_path", ""))
         )
-        for each in listing["data"]:
-            image, sound = images / each["image"].lstrip("/"), sounds / each["wav"].lstrip("/")
-            rows.append({"video": str(image), "audio": str(sound), "text": each.get("asr_text"), "split": split})
+        for entry in listing["data"]:
+            image = images / entry["image"].lstrip("/")
+            sound = sounds / entry["wav"].lstrip("/")
+            rows.append({"video": str(image), "audio": str(sound), "text": entry.get("asr_text"), "split": split})
     return table_of(rows)

@@ -27,7 +27,7 @@ def read_authors(folder: Path) -> pa.Table:
         for entry in map(json.loads, lines_of(path) if path.exists() else []):
             named = re.search(r"(train|val|test)201\d", str(entry["img_id"]))  # a training list may hold val2014 too
             scores = entry.get("label")
-            answer = None if scores is None else [{"answer": each, "score": float(scores[each])} for each in scores]
+            answer = None if scores is None else [{"answer": text, "score": float(scores[text])} for text in scores]
             image = f"{named[0] if named else images}/{entry['img_id']}.jpg"
             rows.append(_row(image, entry["question_id"], entry.get("sent") or entry.get("question"), answer, split))
     return _with_speech(folder, rows)
@@ -35,19 +35,22 @@ def read_authors(folder: Path) -> pa.Table:
 
 def read_official(folder: Path) -> pa.Table:
     """v2 if its files are there, else v1; and all the test questions if they are there, else test-dev."""
-    version, rows = "v2_" if any(folder.glob("v2_*_questions.json")) else "", []
+    version = "v2_" if any(folder.glob("v2_*_questions.json")) else ""
+    rows = []
     for split, parts in {"train": ["train2014"], "val": ["val2014"], "test": ["test2015", "test-dev2015"]}.items():
         paths = (folder / f"{version}OpenEnded_mscoco_{part}_questions.json" for part in parts)
-        if (path := next((each for each in paths if each.exists()), None)) is None:
+        path = next(filter(Path.exists, paths), None)
+        if path is None:
             continue
         images = parts[0]
         marked = (
             [] if split == "test" else read_json(folder / f"{version}mscoco_{images}_annotations.json")["annotations"]
         )
-        answers = {each["question_id"]: [person["answer"] for person in each["answers"]] for each in marked}
-        for each in read_json(path)["questions"]:
-            image, number = f"{images}/COCO_{images}_{each['image_id']:012}.jpg", each["question_id"]
-            rows.append(_row(image, number, each["question"], answers.get(number), split))
+        answers = {entry["question_id"]: [person["answer"] for person in entry["answers"]] for entry in marked}
+        for entry in read_json(path)["questions"]:
+            image = f"{images}/COCO_{images}_{entry['image_id']:012}.jpg"
+            number = entry["question_id"]
+            rows.append(_row(image, number, entry["question"], answers.get(number), split))
     return _with_speech(folder, rows)
 
 
