@@ -4,7 +4,6 @@ The model is tiny, so that all else shows: starting, listing, decoding, batching
 """
 
 import functools
-import os
 import shutil
 import subprocess
 import sys
@@ -22,6 +21,13 @@ from . import media
 
 DEMO_CLIPS = 32  # of 1 to 2.5 s, at 96 x 96
 SETTINGS = ClipSettings()
+# A small process in between, as a child's peak memory starts from that of its parent.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +57,10 @@ def recording(demo):
 
 def run_command(benchmark, *arguments):
     """Its lines of output. The processor time and the peak memory, of any one of its processes, become notes."""
-    command = [sys.executable, "-m", "tvlt_fast", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        lines = process.stdout.readlines()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    seconds = usage.ru_utime + usage.ru_stime
-    benchmark.extra_info["notes"] = [f"{seconds:.1f} s of CPU", f"{usage.ru_maxrss / 2**20:.2f} GiB resident"]
+    command = [sys.executable, "-S", "-c", MEASURE, sys.executable, "-m", "tvlt_fast", *map(str, arguments)]
+    *lines, usage = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    seconds, kib = map(float, usage.split())
+    benchmark.extra_info["notes"] = [f"{seconds:.1f} s of CPU", f"{kib / 2**20:.2f} GiB resident"]
     return lines
 
 

@@ -56,9 +56,10 @@ def test_each_file_gets_the_mean_of_its_own_tokens_or_is_named(pool, micro_batch
 
 def test_an_audio_file_has_windows_and_is_a_videos_sound_alone(classifier, tmp_path):
     video = write_video(tmp_path / "a.mov", 4, audio="pcm_s16le")
-    sound = write_video(tmp_path / "a.wav", 4, codec=None, audio="pcm_s16le")
+    (tmp_path / "sounds").mkdir()
+    sound = write_video(tmp_path / "sounds/a.wav", 4, codec=None, audio="pcm_s16le")
     of_video = tvlt_fast.embed(classifier, video, windows=True, modality="audio", **HERE).rows
-    of_sound = tvlt_fast.embed(classifier, sound, windows=True, **HERE).rows
+    of_sound = tvlt_fast.embed(classifier, sound.parent, windows=True, **HERE).rows
     assert [row["end"] for row in of_sound] == [row["end"] for row in of_video]
     assert len(of_sound) == 3
     np.testing.assert_allclose(*([row["embedding"] for row in rows] for rows in (of_sound, of_video)), atol=1e-5)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 from rich import progress
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 
@@ -32,6 +33,8 @@ def warn_skipped(skipped: Iterable[tuple[str, str]]) -> None:
 
 def printable(text: str) -> str:
     """A file's name may hold control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
@@ -40,8 +43,13 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     for name in header:
         table.add_column(printable(name), overflow="fold")
     for row in rows:
-        table.add_row(*(f"{cell:.4g}" if isinstance(cell, float) else printable(str(cell)) for cell in row))
+        cells = [_text(cell) for cell in row]
+        table.add_row(*cells)
     out.print(table)
+
+
+def _text(cell: object) -> str:
+    return f"{cell:.4g}" if isinstance(cell, float) else printable(str(cell))
 
 
 def print_results(rows: list[dict[str, Any]], skipped: list[tuple[str, str]], as_json: bool) -> None:
@@ -50,7 +58,16 @@ def print_results(rows: list[dict[str, Any]], skipped: list[tuple[str, str]], as
         click.echo(json.dumps([json_safe(row) for row in rows]))
     elif rows:
         columns = dict.fromkeys(name for row in rows for name in row)
-        print_table(columns, ([_cell(name, row.get(name)) for name in columns] for row in rows))
+        _print_aligned([[printable(name), *(_text(_cell(name, row.get(name))) for row in rows)] for name in columns])
+
+
+def _print_aligned(columns: list[list[str]]) -> None:
+    """A line a row, never folded. rich would take half a second for each thousand rows."""
+    padded = []
+    for column in columns:
+        width = max(map(cell_len, column))
+        padded.append([set_cell_size(text, width) for text in column])
+    click.echo("\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True)))
 
 
 def _cell(column: str, value: Any) -> object:

@@ -11,6 +11,21 @@ VIDEO_SUFFIXES = (
     *(".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"),
 )
 ANIMATION_SUFFIXES = (".apng", ".gif")
+AUDIO_SUFFIXES = (
+    ".aac",
+    ".ac3",
+    ".aif",
+    ".aiff",
+    ".flac",
+    ".m4a",
+    ".mka",
+    ".mp3",
+    ".oga",
+    ".ogg",
+    ".opus",
+    ".wav",
+    ".wma",
+)
 IMAGE_SUFFIXES = (".avif", ".bmp", ".heic", ".heif", ".hif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 
 

@@ -86,12 +86,12 @@ class Reader:
 
     def read(self, job: Job, packing: Packing | None = None) -> Read:
         skipped: list[tuple[str, str]] = []
-        # A borrowed partner's failures are reported by the batch that it belongs to.
-        decoded = {
-            position: clip
-            for position, row in job.rows.items()
-            if (clip := self.read_clip(position, row, packing, skipped if position in job.positions else []))
-        }
+        decoded = {}
+        for position, row in job.rows.items():
+            # A borrowed partner's failures are reported by the batch that it belongs to.
+            clip = self.read_clip(position, row, packing, skipped if position in job.positions else [])
+            if clip:
+                decoded[position] = clip
         packed = {at: clip.frames for at, clip in enumerate(decoded.values()) if isinstance(clip.frames, dali.Packed)}
         unfit = {clip.unfit for clip in decoded.values() if clip.unfit}
         return Read(job, self._collate(job, decoded, skipped), packed, unfit)
@@ -119,7 +119,9 @@ class Reader:
 
     def _decode(self, row: int, random: np.random.Generator, packing: Packing | None) -> Decoded:
         # Drawn first, so that a row which fails uses as much of the generator as one which is banned.
-        place, speech_draw, seed = random.random(), random.random(), int(random.integers(2**63))
+        place = random.random()
+        speech_draw = random.random()
+        seed = int(random.integers(2**63))
         settings = self.settings
         video = self.manifest.segment(row).video
         indexed_sound = self.manifest.cell(row, "shard_has_sound") if self.headers_only else None

@@ -12,7 +12,7 @@ from ..batch import Cells
 from ..errors import DataError
 from . import datasets, demo, shards, tables
 from .folders import list_folder
-from .listing import ANIMATION_SUFFIXES, VIDEO_SUFFIXES
+from .listing import ANIMATION_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_below
 from .manifest import Manifest
 
 
@@ -32,16 +32,30 @@ def open_source(source: str | os.PathLike) -> Manifest:
     return datasets.read_kinetics_table(path) or Manifest.read(path)
 
 
-def open_inputs(files: str | os.PathLike | Sequence[str | os.PathLike], cells: Cells | None = None) -> list[Manifest]:
-    """Media files of any kind, and sources, in the order given. Every row gets `cells`."""
+def open_inputs(
+    files: str | os.PathLike | Sequence[str | os.PathLike], cells: Cells | None = None, audio_folders: bool = False
+) -> list[Manifest]:
+    """Media files of any kind, and sources, in the order given. Every row gets `cells`.
+
+    With `audio_folders`, a folder that has no videos or images gives its audio files, if it has any.
+    """
     names = [os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     manifests: list[Manifest] = []
     for is_source, group in itertools.groupby(names, _names_many):
         if is_source:
-            manifests += map(open_source, group)
+            manifests += map(_sound_or_source if audio_folders else open_source, group)
         else:
             manifests.append(_of_files("the files given", Path(), list(group)))
     return [manifest.with_cells(cells or {}) for manifest in manifests]
+
+
+def _sound_or_source(source: str) -> Manifest:
+    folder = Path(source).expanduser()
+    if source == "demo" or not folder.is_dir() or shards.is_prepared(folder):
+        return open_source(source)
+    has_pictures = any(files_below(folder, VIDEO_SUFFIXES + ANIMATION_SUFFIXES + IMAGE_SUFFIXES))
+    sounds = [] if has_pictures else sorted(files_below(folder, AUDIO_SUFFIXES))
+    return _of_files(str(folder), folder, sounds) if sounds else open_source(source)
 
 
 def _names_many(name: str) -> bool:

@@ -59,7 +59,9 @@ def embed(
         for clip, vector in rows.averaged(vectors_of):
             yield clip, {"embedding": vector.numpy()}
 
-    return collect(loaded, open_inputs(files), answers, reading, with_times=True)
+    return collect(
+        loaded, open_inputs(files, audio_folders=reading.allow_audio_files), answers, reading, with_times=True
+    )
 
 
 def _needs(loaded: Loaded, pool: str, modality: str | None) -> Needs:

@@ -67,6 +67,8 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray])
     """A lane is full at 1. One with values outside 0 to 1 has its range beside its name."""
     order = np.argsort([window["start"] for window in windows], kind="stable")
     edges = _shown_spans([windows[place] for place in order]).ravel()
+    is_wide = np.diff(edges) > 1e-5
+    steps = np.append(edges[:-1][is_wide], edges[-1])
     names = []
     for lane, (name, values) in enumerate(lanes.items()):
         low = min(values.min(), 0)
@@ -76,9 +78,7 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray])
         tops = np.full(len(edges) - 1, zero)  # between one window and the next there is nothing
         tops[::2] -= 0.9 * values[order] / (high - low)
         # With an outline, a second of an hour still shows.
-        axes.stairs(
-            tops, edges, baseline=zero, fill=True, facecolor="C0", edgecolor="C0", linewidth=0.7, joinstyle="bevel"
-        )
+        axes.stairs(tops[is_wide], steps, baseline=zero, fill=True, facecolor="C0", edgecolor="C0", linewidth=0.7)
     axes.set_yticks(range(len(lanes)), names, **AS_TYPED)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(len(lanes) - 0.5, -0.5))
     step = next((step for step in TICK_SECONDS if edges[-1] - edges[0] <= 10 * step), TICK_SECONDS[-1])

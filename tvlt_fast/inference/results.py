@@ -30,7 +30,7 @@ def window_reading(windows: bool, stride: float | None) -> Reading:
         raise SettingError("a stride is the step between windows, so it needs --windows")
     if stride is not None and not MIN_STRIDE <= stride < math.inf:
         raise SettingError(f"stride must be {MIN_STRIDE} seconds or more, not {stride}")
-    return Reading(each_window=windows, stride=stride)
+    return Reading(each_window=windows, stride=stride, spread=True)
 
 
 def collect(loaded: Loaded, manifests: list[Manifest], answers: Answers, reading: Reading, with_times: bool) -> Results:

@@ -37,6 +37,7 @@ class Reading:
     stride: float | None = None  # seconds between the starts of windows
     needs: Needs | None = None  # in place of the task's
     allow_audio_files: bool = False
+    spread: bool = False  # a few files over all workers. Scores do without, so as not to depend on their number.
 
 
 AS_TRAINED = Reading()
@@ -117,7 +118,13 @@ class Rows:
         reading = self._reading
         device = self.ranks.device
         reader = WindowReader(
-            self._manifest, self._settings, self._needs, self.micro_batch, reading.stride, reading.allow_audio_files
+            self._manifest,
+            self._settings,
+            self._needs,
+            self.micro_batch,
+            stride=reading.stride,
+            allow_audio_files=reading.allow_audio_files,
+            spread=reading.spread,
         )
         with contextlib.closing(reader.batches(rows, self._workers, pin_memory=device.type == "cuda")) as batches:
             for read in batches:

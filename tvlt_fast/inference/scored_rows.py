@@ -42,10 +42,12 @@ def choose_rows(source: str | None, manifest: Manifest, split: str | None) -> Sc
     rows = manifest
     if split != "all" and manifest.has("split"):
         split, rows = splits.rows_of_split(manifest, split)
-    elif split != "all" and record and (own := _own_split(record, manifest, split)):
-        split, rows = own
-    elif split not in ("all", None):
-        raise DataError(f"{manifest.name} has no split column, and the run no {split} rows in it; try --split all")
+    elif split != "all":
+        own = _own_split(record, manifest, split) if record else None
+        if own:
+            split, rows = own
+        elif split is not None:
+            raise DataError(f"{manifest.name} has no split column, and the run no {split} rows in it; try --split all")
     training_rows = None if record is None else int(shows_any(_videos(rows), record.trained).sum())
     if split is None:
         split = "train" if training_rows == len(rows) else "all"

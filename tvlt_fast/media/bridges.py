@@ -41,7 +41,7 @@ class Speaker:
         sentences = list(self._voice.synthesize(text.replace("[[", "[ [")))  # Piper takes [[ ]] for phonemes
         if not sentences:
             return np.zeros(0, np.float32)
-        samples = np.concatenate([each.audio_float_array for each in sentences])
+        samples = np.concatenate([sentence.audio_float_array for sentence in sentences])
         frame = av.AudioFrame.from_ndarray(0.8 * samples[None].astype(np.float32), "flt", "mono")
         frame.sample_rate = sentences[0].sample_rate
         return mono(frame, SAMPLE_RATE)
@@ -59,7 +59,8 @@ class Speaker:
 def _download(voice: str, suffix: str) -> str:
     import huggingface_hub
 
-    if not (parts := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", voice)):
+    parts = re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", voice)
+    if not parts:
         raise ValueError("it is neither an .onnx file nor a name such as en_US-ljspeech-medium")
     locale, language, speaker, quality = parts.groups()
     return huggingface_hub.hf_hub_download(
@@ -98,7 +99,8 @@ class Transcriber:
             waveform / max(np.abs(waveform).max(), 1e-2), WHISPER_RATE
         ):  # Whisper invents words for silence
             return []
-        seconds, cues = len(waveform) / WHISPER_RATE, []
+        seconds = len(waveform) / WHISPER_RATE
+        cues = []
         for piece in self._pipeline(waveform, return_timestamps=True, generate_kwargs={"num_beams": 1})["chunks"]:
             start, end = piece["timestamp"]
             cues.append(Cue(min(start or 0.0, seconds), min(end or seconds, seconds), piece["text"].strip()))

@@ -137,7 +137,8 @@ def _as_cues(blocks: list[Block]) -> list[Cue]:
         return [screen.cue for screen in shown]
     cues = []
     for screen, count in zip(shown, repeats, strict=False):
-        if fresh := screen.cue.text.split()[count:]:
+        fresh = screen.cue.text.split()[count:]
+        if fresh:
             cues.append(screen.cue._replace(text=" ".join(fresh), word_offsets=screen.cue.word_offsets[count:]))
     return cues
 

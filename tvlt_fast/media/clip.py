@@ -33,7 +33,8 @@ def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None
         raise ValueError(f"num_frames must be from 1 to {MAX_FRAMES}, not {num_frames}")
     with Container(path) as file:
         require_video(file)
-        start, end = (0.0, 0.0) if file.is_still else _short_enough(file, *available(file, start, end))
+        start, end = (0.0, 0.0) if file.is_still else available(file, start, end)
+        _check_length(file, end - start)
         frames = torch.from_numpy(read_frames(file, frame_times(start, end, 1 if file.is_still else num_frames)))
         return Clip(frames, torch.from_numpy(read_waveform(file, start, end)) if file.audio else None, start, end)
 
@@ -47,7 +48,7 @@ def load_waveform(
     with Container(path) as file:
         require_audio(file)
         start, end = available(file, start, end)
-        start, end = _short_enough(file, start, end)
+        _check_length(file, end - start)
         return torch.from_numpy(read_waveform(file, start, end, int(sample_rate)))
 
 
@@ -86,7 +87,6 @@ def available(file: Container, start: float, end: float | None, partial: bool = 
     return start, last if end is None else min(end, last)
 
 
-def _short_enough(file: Container, start: float, end: float) -> tuple[float, float]:
-    if end - start > MAX_SECONDS:
-        raise file.error(f"the window is {end - start:.0f} s long; the limit is {MAX_SECONDS} s, so pass start and end")
-    return start, end
+def _check_length(file: Container, seconds: float) -> None:
+    if seconds > MAX_SECONDS:
+        raise file.error(f"the window is {seconds:.0f} s long; the limit is {MAX_SECONDS} s, so pass start and end")

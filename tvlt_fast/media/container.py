@@ -14,7 +14,7 @@ import av
 from av.stream import Discard, Disposition
 
 from ..errors import MediaError
-from . import clock, headers, images, recent
+from . import audio_decoder, clock, headers, images, recent
 
 MAX_VIDEO_PIXELS = 8_192**2
 MAX_CHANNELS = 64
@@ -55,6 +55,7 @@ class Container:
         videos = [stream for stream in self.av.streams.video if not stream.disposition & Disposition.attached_pic]
         self.video = _preferred(videos)
         self.audio = _preferred(self.av.streams.audio)
+        self._audio_decoder: Any = self.audio.codec_context if self.audio else None
         self.is_still = self.video is not None and (self.format == "image2" or self.format.endswith("_pipe"))
         self._is_converted = converted is not None
         if converted:
@@ -112,13 +113,18 @@ class Container:
     def decoder(self, stream: Any) -> Any:
         if stream.codec_context is None:
             raise self.error(f"FFmpeg has no decoder for its {stream.type} stream")
-        decoder = self._video_decoder if stream.type == "video" else stream.codec_context
+        decoder = self._video_decoder if stream.type == "video" else self._audio_decoder
         if not decoder.is_open:
             self._check_limits(stream.codec_context)
             decoder.thread_count = 1  # loaders run a process a core, and FFmpeg's threads can deadlock after a fork
             if self.is_still and decoder.name == "mjpeg":
                 decoder.options = {"err_detect": "explode"}  # or half a JPEG would be padded out
         return decoder
+
+    def renew_audio_decoder(self) -> None:
+        """The next sound then has the very samples that it would have if the file had just been opened."""
+        if self._audio_decoder is not None:
+            self._audio_decoder = audio_decoder.renewed(self._audio_decoder, self.audio.time_base)
 
     @functools.cached_property
     def _video_decoder(self) -> Any:
@@ -238,7 +244,8 @@ class Container:
 
     @property
     def truncation(self) -> str | None:
-        if (promised := self._promised_duration()) > self.duration:
+        promised = self._promised_duration()
+        if promised > self.duration:
             return f"it is truncated: its data ends at {self.duration:.2f} s of {promised:.2f} s"
         return None
 

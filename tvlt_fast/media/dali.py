@@ -47,7 +47,8 @@ def pack(file: Container, times: Sequence[float], canvas: Canvas, codecs: Collec
     if canvas.letterbox or canvas.height != canvas.width:
         raise Unfit("only square crops are made with DALI")
     decoder = file.decoder(file.video)
-    if (codec := decoder.codec.canonical_name) not in codecs:
+    codec = decoder.codec.canonical_name
+    if codec not in codecs:
         raise Unfit(f"DALI does not decode {codec} here")
     plans = [plan_runs(file, stretch) for stretch in stretches(times)]
     runs = [run for plan in plans for run in plan or []]
@@ -56,7 +57,8 @@ def pack(file: Container, times: Sequence[float], canvas: Canvas, codecs: Collec
     if codec in headers.IDR_CODECS and not all(headers.has_idr(run.packets[0], codec) for run in runs):
         raise Unfit("a key frame is not a clean start")
     # Only a decoded frame tells its orientation and colour for certain, and in the other codecs, that it is a start.
-    key, *_ = [_key_frame(decoder, run) for run in (runs[:1] if codec in headers.IDR_CODECS else runs)]
+    key_frames = [_key_frame(decoder, run) for run in (runs[:1] if codec in headers.IDR_CODECS else runs)]
+    key = key_frames[0]
     if not is_plain(file, key):
         raise Unfit("DALI does not map HDR, crop as a container asks, or show transparency")
     if key.format.name not in ("yuv420p", "yuvj420p") or key.width % 2 or key.height % 2:
@@ -72,7 +74,8 @@ def pack(file: Container, times: Sequence[float], canvas: Canvas, codecs: Collec
 def _key_frame(decoder: Any, run: Run) -> Any:
     decoder.flush_buffers()
     decoder.skip_frame = "DEFAULT"
-    key = next(iter([*decoder.decode(run.packets[0]), *decoder.decode(None)]), None)
+    frames = decoder.decode(run.packets[0]) + decoder.decode(None)
+    key = frames[0] if frames else None
     decoder.flush_buffers()
     if key is None or key.is_corrupt or key.interlaced_frame or not is_clean_start(decoder, key):
         raise Unfit("a key frame is damaged, interlaced or not a clean start")
@@ -174,7 +177,8 @@ def _refusals() -> Iterator[None]:
 
 
 def _rgb_to_yuv(red: float, blue: float) -> np.ndarray:
-    luma, primaries = np.array([red, 1 - red - blue, blue]), np.eye(3)
+    luma = np.array([red, 1 - red - blue, blue])
+    primaries = np.eye(3)
     return np.stack([luma, (primaries[2] - luma) / (1 - blue), (primaries[0] - luma) / (1 - red)])
 
 

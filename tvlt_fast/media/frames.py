@@ -66,7 +66,8 @@ def _frames_at(file: Container, times: Sequence[float]) -> Iterator[Any]:
 
 
 def _first(file: Container, frames: Iterator[Any], count: int) -> list[Any]:
-    if (frame := next(frames, None)) is None:
+    frame = next(frames, None)
+    if frame is None:
         raise file.error("its picture does not decode")
     return [frame] * count
 
@@ -91,7 +92,8 @@ def plan_runs(file: Container, times: Sequence[float]) -> list[Run] | None:
     """Choose frames from the packets' timestamps, without decoding; None where those cannot be trusted."""
     if not file.has_display_times:
         return None
-    stream, times = file.video, _allowing_for_rounding(file, times)
+    stream = file.video
+    times = _allowing_for_rounding(file, times)
     packets: list[Any] = []
     for packet in file.packets_from(stream, times[0]):
         if packet.pts is None:
@@ -100,11 +102,13 @@ def plan_runs(file: Container, times: Sequence[float]) -> list[Run] | None:
             break  # no frame is shown before it is decoded
         packets.append(packet)
 
-    by_time = sorted((file.seconds(stream, each.pts), at) for at, each in enumerate(packets) if not each.is_discard)
-    keys = [at for at, each in enumerate(packets) if each.is_keyframe]
+    displayed = [at for at, packet in enumerate(packets) if not packet.is_discard]
+    by_time = sorted((file.seconds(stream, packets[at].pts), at) for at in displayed)
+    keys = [at for at, packet in enumerate(packets) if packet.is_keyframe]
     spans: list[tuple[int, int, list[int]]] = []
     for time in times:
-        if (earlier := bisect.bisect(by_time, time, key=lambda pair: pair[0])) == 0:
+        earlier = bisect.bisect(by_time, time, key=lambda pair: pair[0])
+        if earlier == 0:
             return None
         at = by_time[earlier - 1][1]
         # In an open group of pictures, a frame shown before its key frame depends on the group before.

@@ -90,7 +90,8 @@ def _as_video(image: PIL.Image.Image, count: int, name: str) -> Converted:
 
 def _copy_colour_tags(image: PIL.Image.Image, encoder: Any) -> None:
     """Cameras save HDR photographs too."""
-    if tags := image.info.get("nclx_profile"):
+    tags = image.info.get("nclx_profile")
+    if tags:
         encoder.color_primaries = tags["color_primaries"]
         encoder.color_trc = tags["transfer_characteristics"]
         encoder.colorspace = 0  # RGB

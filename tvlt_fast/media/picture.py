@@ -89,14 +89,15 @@ class Framing:
     def picture(self, frame: Any) -> np.ndarray:
         """The frame's own colour matrix and range are honoured; untagged video is limited-range BT.601."""
         self._orientation = self._orientation or Orientation.of(frame)
-        colours = frame.color_trc, frame.color_primaries
-        is_mapped = colour.needs_mapping(*colours)
+        transfer = frame.color_trc
+        primaries = frame.color_primaries
+        is_mapped = colour.needs_mapping(transfer, primaries)
         pixels = "rgb48le" if is_mapped else "rgb24"
         frame = self._cropped(self._opaque(frame), pixels)
         height, width = scaled_size(self._file, frame, self._canvas, self._orientation)
         rgb = self._scaler.reformat(frame, width, height, pixels, interpolation=_FILTER, threads=1).to_ndarray()
         if is_mapped:
-            rgb = colour.to_sdr(rgb, *colours)
+            rgb = colour.to_sdr(rgb, transfer, primaries)
         upright = self._orientation.apply(rgb.transpose(2, 0, 1))
         lines = upright.shape[1] - self._canvas.height
         columns = upright.shape[2] - self._canvas.width

@@ -80,7 +80,8 @@ class OpenSegment:
         """The whole segment if it is short enough; else `place` slides the window from 0, first, to 1, last."""
         slack = max(self.end - self.start - seconds, 0)
         offset = place * slack
-        if self._stored and (period := self._stored.frame_period):  # start on a frame that was kept
+        period = self._frame_period
+        if period:  # start on a frame that was kept
             offset = min(math.floor(place * (slack // period + 1)), slack // period) * period
         return self.start + offset, min(self.start + offset + seconds, self.end)
 
@@ -88,9 +89,12 @@ class OpenSegment:
         if not self.has_picture:
             return []
         times = [0.0] if self.is_still else frame_times(start, end, count)
-        if self._stored and (period := self._stored.frame_period):
-            return [time + period / 2 for time in times]  # the nearest frame that was kept, not the last one before
-        return times
+        # From a shard, the nearest frame that was kept, not the last one before.
+        return [time + self._frame_period / 2 for time in times]
+
+    @property
+    def _frame_period(self) -> float:
+        return self._stored.frame_period if self._stored else 0.0
 
     def frames(self, times: list[float], canvas: Canvas = SQUARE) -> np.ndarray:
         with self.picture.reporting():

@@ -70,10 +70,12 @@ def _write(
             writer.add_audio("flac", frame_size="16384")
             for at in range(0, samples, SOUND_PIECE):
                 until = min(at + SOUND_PIECE, samples)
-                span = (segment.start + each / SAMPLE_RATE for each in (at, until))
-                piece = segment.waveform(*span) if speech is None else speech[at:until]  # type: ignore[arg-type]
+                start = segment.start + at / SAMPLE_RATE
+                end = segment.start + until / SAMPLE_RATE
+                piece = segment.waveform(start, end) if speech is None else speech[at:until]
                 assert piece is not None
-                if (peak := float(np.abs(piece).max())) * gain > 1:
+                peak = float(np.abs(piece).max())
+                if peak * gain > 1:
                     raise _TooLoud(peak)
                 writer.write_sound(gain * piece)
                 progress()
