@@ -31,6 +31,19 @@ def test_a_model_is_used_as_it_is_now_even_inside_a_wrapper(classifier, clips):
         tvlt_fast.embed(torch.nn.Linear(1, 1), clips)
 
 
+def test_a_peft_models_adapters_count(classifier, clips):
+    peft = pytest.importorskip("peft", reason="peft is not installed")
+    config = peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tvlt_fast.Tvlt.from_pretrained(classifier), config)
+
+    def vector(model):
+        return tvlt_fast.embed(model, clips.with_name("000.mp4"), workers=0).rows[0]["embedding"]
+
+    with_adapters = vector(adapted)
+    assert np.abs(with_adapters - vector(classifier)).max() > 1e-2
+    np.testing.assert_allclose(with_adapters, vector(adapted.merge_and_unload()), atol=1e-4)
+
+
 def test_a_model_that_has_no_run_classifies_or_matches_and_has_no_record_of_rows(clips):
     video = clips.with_name("000.mp4")
     clip = tvlt_fast.load_clip(video)

@@ -90,6 +90,16 @@ def test_embeddings_keep_their_times_and_the_windows_average_to_the_whole(classi
         np.testing.assert_allclose(mean, whole["embeddings"][row], atol=1e-5)
 
 
+def test_progress_counts_every_window(classifier, recording, clips):
+    calls = []
+    files = [recording, clips.with_name("000.mp4"), "absent.mp4"]
+    rows = tvlt_fast.embed(
+        classifier, files, windows=True, micro_batch=2, progress=lambda *counts: calls.append(counts), **HERE
+    ).rows
+    assert {done + remaining for done, remaining in calls} == {len(rows) + 1}
+    assert calls[-1] == (len(rows) + 1, 0)
+
+
 def test_windows_of_shards_have_their_source_videos_times(classifier, recording, tmp_path):
     manifest = write_manifest(tmp_path / "m.csv", [{"video": recording, "start": 10, "end": 14}])
     cli("prepare", manifest, "--out", tmp_path / "shards", "--recipe", "classify-tiny", "--workers", 0)

@@ -7,7 +7,7 @@ import click
 
 from .. import outputs
 from ..inference.embed import POOLS, embed
-from .inference import overrides_of, window_options, windows_option
+from .inference import overrides_of, showing_progress, window_options, windows_option
 from .options import check_suffix, inference_options
 from .printing import printable, warn_skipped
 
@@ -33,7 +33,8 @@ def command(weights: str, files: tuple[str, ...], out: str | None, **flags: Any)
         if flags["windows"] and out.endswith(".npy"):
             raise click.ClickException("a .npy file has no room for the windows' files and times; write a .npz")
         outputs.check_replaceable(Path(out), outputs.is_embeddings, [weights, *files])
-    results = embed(weights, files, **overrides_of(flags))
+    with showing_progress() as progress:
+        results = embed(weights, files, progress=progress, **overrides_of(flags))
     warn_skipped(results.skipped)
     if not out:
         for row in results.rows:

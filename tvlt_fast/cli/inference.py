@@ -1,5 +1,6 @@
 """The flags, and the checks on them, that the commands which use trained weights share."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,9 @@ import tvlt_kernels as ops
 
 from .. import outputs
 from ..data.source import open_inputs
+from ..inference.rows import Progress
 from .options import given
+from .printing import progress_bar
 
 windows_option = click.option("--windows", is_flag=True, help="give a row for each window, with its start and end")
 
@@ -36,6 +39,16 @@ def overrides_of(flags: dict[str, Any]) -> dict[str, Any]:
             raise click.BadParameter(f"must be 0.01 or more, not {seconds}", param_hint="--window-seconds")
         overrides["window_samples"] = round(seconds * ops.SAMPLE_RATE)
     return overrides
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """On a terminal, a bar that goes once the work is done."""
+    bar = progress_bar()
+    bar.live.transient = True
+    task = bar.add_task("windows", total=None)
+    with bar:
+        yield lambda done, remaining: bar.update(task, completed=done, total=done + remaining)
 
 
 def check_picture_path(path: str, flag: str, inputs: Iterable[str], sources: Iterable[str]) -> None:

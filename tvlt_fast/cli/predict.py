@@ -7,7 +7,7 @@ import click
 from .. import outputs
 from ..data.source import open_inputs
 from ..inference.predict import TOP_CLASSES, predict
-from .inference import check_picture_path, overrides_of, window_options, windows_option
+from .inference import check_picture_path, overrides_of, showing_progress, window_options, windows_option
 from .options import inference_options, json_option
 from .printing import print_results
 
@@ -35,7 +35,10 @@ def command(
         sources = {source for manifest in open_inputs(files) for source in manifest.sources.unique()}
         pictures.check_timeline_holds(len(sources))
     listed = sys.maxsize if timeline else top  # the picture needs every class
-    results = predict(run, files, windows=windows or bool(timeline), top=listed, **overrides_of(flags))
+    with showing_progress() as progress:
+        results = predict(
+            run, files, windows=windows or bool(timeline), top=listed, progress=progress, **overrides_of(flags)
+        )
     rows = [row | {"top": row["top"][:top]} if "top" in row else row for row in results.rows]
     print_results(rows, results.skipped, as_json)
     if timeline and results.rows:

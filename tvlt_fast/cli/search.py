@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from ..inference.search import search
-from .inference import overrides_of, window_options
+from .inference import overrides_of, showing_progress, window_options
 from .options import data_option, inference_options, json_option
 from .printing import print_results
 
@@ -20,6 +20,7 @@ from .printing import print_results
 @inference_options
 def command(run: str, query: str, data: str, top: int, as_json: bool, **flags: Any) -> None:
     """List the moments whose frames match the query best, from every window of every clip."""
-    results = search(run, query, data, top, **overrides_of(flags))
+    with showing_progress() as progress:
+        results = search(run, query, data, top, progress=progress, **overrides_of(flags))
     print_results(results.rows, results.skipped, as_json)
     sys.exit(0 if results.rows else 1)

@@ -38,6 +38,7 @@ class WindowBatch:
     batch: Batch  # each clip has its `row` and its `window`; there may be none
     failures: list[Failure]
     put_off: dict[int, Span]  # the rows that are left for the second pass, with the part of each that decodes
+    remaining: int = 0  # the windows still to come, with one for each row that has yet to be opened
 
     def pin_memory(self) -> Self:
         return dataclasses.replace(self, batch=self.batch.pin_memory())
@@ -62,23 +63,32 @@ class WindowReader:
         size = self._size_for(len(rows), workers)
         first_pass = [dict.fromkeys(rows[at : at + size]) for at in range(0, len(rows), size)]
         put_off: dict[int, Span] = {}
-        with contextlib.closing(self._run(first_pass, size, min(workers, len(first_pass)), pin_memory)) as batches:
-            for batch in batches:
+        windows = 0  # in the second pass
+        with contextlib.closing(self._run(first_pass, len(first_pass), size, workers, pin_memory)) as batches:
+            for number, batch in enumerate(batches, 1):
                 put_off |= batch.put_off
-                yield batch
-        windows = sum(len(self._windows(span)) for span in put_off.values())
-        if windows:
-            size = self._size_for(windows, workers)
-            workers = min(workers, math.ceil(windows / size))
-            yield from self._run(self._second_pass(put_off, size), size, workers, pin_memory)
+                windows += sum(len(self._windows(span)) for span in batch.put_off.values())
+                yield dataclasses.replace(batch, remaining=windows + len(rows[number * size :]))
+        if not windows:
+            return
+        size = self._size_for(windows, workers)
+        second_pass = self._second_pass(put_off, size)
+        with contextlib.closing(
+            self._run(second_pass, math.ceil(windows / size), size, workers, pin_memory)
+        ) as batches:
+            for number, batch in enumerate(batches, 1):
+                yield dataclasses.replace(batch, remaining=max(windows - number * size, 0))
 
     def _size_for(self, count: int, workers: int) -> int:
         if not self.spread or workers < 2:
             return self.batch_size
         return min(max(math.ceil(count / workers), MIN_SPREAD_BATCH), self.batch_size)
 
-    def _run(self, jobs: Iterable[Job], size: int, count: int, pin_memory: bool) -> Generator[WindowBatch, None, None]:
-        workers = Workers(count)
+    def _run(
+        self, jobs: Iterable[Job], count: int, size: int, max_workers: int, pin_memory: bool
+    ) -> Generator[WindowBatch, None, None]:
+        """`count` jobs, each of at most `size` windows."""
+        workers = Workers(min(max_workers, count))
         return workers.map(lambda job: self._read(job, size, workers), jobs, pin_memory=pin_memory)
 
     def _windows(self, span: Span) -> list[Span]:

@@ -18,7 +18,7 @@ from ..tasks.inputs import embed_clips
 from ..tasks.supervised import needs_for
 from .loading import Loaded, Source, Weights, load
 from .results import Record, Results, collect, window_reading
-from .rows import Rows
+from .rows import Progress, Rows
 
 POOLS = ("cls", "mean", "video", "audio")
 MODALITIES = ("both", "video", "audio")
@@ -32,6 +32,7 @@ def embed(
     stride: float | None = None,
     pool: str = "cls",
     modality: str | None = None,
+    progress: Progress | None = None,
     **overrides: Any,
 ) -> Results:
     """What `tvlt-fast embed` does. Each row has `start`, `end` and its `embedding`, a float32 array.
@@ -43,7 +44,7 @@ def embed(
         raise SettingError(f"pool must be one of {', '.join(POOLS)}, not {pool!r}")
     if modality not in (None, *MODALITIES):
         raise SettingError(f"modality must be one of {', '.join(MODALITIES)}, not {modality!r}")
-    reading = window_reading(windows, stride)
+    reading = window_reading(windows, stride, progress)
     loaded = load(source, overrides, encoder_only=True)
     model = loaded.task.model
     is_listening_tvlt = isinstance(model, Tvlt) and model.reads_sound

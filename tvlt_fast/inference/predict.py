@@ -10,7 +10,7 @@ from ..data.source import open_inputs
 from ..errors import SettingError, TvltError
 from .loading import Source, Weights, load
 from .results import Record, Results, collect, window_reading
-from .rows import Rows
+from .rows import Progress, Rows
 
 TOP_CLASSES = 3
 
@@ -25,6 +25,7 @@ def predict(
     windows: bool = False,
     stride: float | None = None,
     top: int = TOP_CLASSES,
+    progress: Progress | None = None,
     **overrides: Any,
 ) -> Results:
     """What `tvlt-fast predict` does. `audio`, `text` and `choices` go with every file, as a question does.
@@ -33,7 +34,7 @@ def predict(
     """
     if top < 1:
         raise SettingError(f"top must be 1 or more, not {top}")
-    reading = window_reading(windows, stride)
+    reading = window_reading(windows, stride, progress)
     loaded = load(run, overrides)
     needs = loaded.task.needs
     if text is not None and needs.sound and not (needs.text_columns or choices):

@@ -10,7 +10,7 @@ from ..data.manifest import Manifest
 from ..errors import SettingError
 from ..ranks import Ranks
 from .loading import Loaded, inferring
-from .rows import Reading, Rows
+from .rows import Progress, Reading, Rows
 
 MIN_STRIDE = 0.01  # seconds
 TIME_DIGITS = 6  # finer than a sample
@@ -25,12 +25,12 @@ class Results:
     skipped: list[tuple[str, str]]  # each row or window that could not be read: its file, and why
 
 
-def window_reading(windows: bool, stride: float | None) -> Reading:
+def window_reading(windows: bool, stride: float | None, progress: Progress | None) -> Reading:
     if stride is not None and not windows:
         raise SettingError("a stride is the step between windows, so it needs --windows")
     if stride is not None and not MIN_STRIDE <= stride < math.inf:
         raise SettingError(f"stride must be {MIN_STRIDE} seconds or more, not {stride}")
-    return Reading(each_window=windows, stride=stride, spread=True)
+    return Reading(each_window=windows, stride=stride, spread=True, progress=progress)
 
 
 def collect(loaded: Loaded, manifests: list[Manifest], answers: Answers, reading: Reading, with_times: bool) -> Results:

@@ -22,6 +22,8 @@ from ..tasks import Task
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
 PAGE_ROWS = 16_384  # whose means are held until all are known, to be given in the manifest's order
 
+Progress = Callable[[int, int], None]  # is told how many windows are done, and how many are known to remain
+
 
 def check_labels(task: Task, rows: Manifest, training: bool) -> None:
     for row, problem in enumerate(task.check_rows(rows.all_cells(), training)):
@@ -38,6 +40,7 @@ class Reading:
     needs: Needs | None = None  # in place of the task's
     allow_audio_files: bool = False
     spread: bool = False  # a few files over all workers. Scores do without, so as not to depend on their number.
+    progress: Progress | None = None
 
 
 AS_TRAINED = Reading()
@@ -54,6 +57,7 @@ class Rows:
         self.micro_batch = micro_batch_for(recipe, task, ranks.device)
         self.skipped: list[tuple[str, str]] = []  # for each row or window that could not be read: its file, and why
         self.first_batch: Batch | None = None
+        self._done = 0  # windows
         self._settings = recipe.clips
         self._manifest = manifest
         self._reading = reading
@@ -132,6 +136,9 @@ class Rows:
                 if read.batch.clips:
                     values = function(read.batch.to(device)).cpu()
                     yield from zip(read.batch.clips, values.reshape(len(values), -1), strict=True)
+                self._done += len(read.batch.clips) + len(read.failures)
+                if reading.progress:
+                    reading.progress(self._done, read.remaining + self._shares[-1].stop - rows.stop)
 
 
 @dataclasses.dataclass(frozen=True)

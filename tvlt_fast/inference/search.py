@@ -13,7 +13,7 @@ from ..errors import DataError, SettingError, WeightsError
 from ..media.clip import load_central_waveform
 from .loading import Loaded, Source, Weights, load
 from .results import Record, Results, collect, window_reading
-from .rows import FRAMES_ONLY, Rows
+from .rows import FRAMES_ONLY, Progress, Rows
 
 TOUCHING = 1e-3  # seconds by which two moments may overlap through rounding
 
@@ -26,6 +26,7 @@ def search(
     *,
     stride: float | None = None,
     per_file: int | None = None,
+    progress: Progress | None = None,
     **overrides: Any,
 ) -> Results:
     """What `tvlt-fast search` does. `query` is a file with sound, or for a model that reads text, the text.
@@ -34,7 +35,7 @@ def search(
     """
     if top < 1 or (per_file is not None and per_file < 1):
         raise SettingError("top and per_file must be 1 or more")
-    reading = dataclasses.replace(window_reading(True, stride), needs=FRAMES_ONLY)
+    reading = dataclasses.replace(window_reading(True, stride, progress), needs=FRAMES_ONLY)
     loaded = load(run, overrides)
     ranker = loaded.task.ranker
     if ranker is None:
