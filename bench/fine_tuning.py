@@ -81,9 +81,9 @@ def main() -> None:
         results = []
         for seed in range(arguments.seeds):
             run = out / f"run-{number}-{seed}"
-            began = time.perf_counter()
+            began = time.process_time()
             tvlt_fast.train("classify", own, run, init=start, seed=seed, **CLIPS, **fields)
-            result = {"seconds": time.perf_counter() - began}
+            result = {"cpu_seconds": time.process_time() - began}
             for column, folder in tests.items():
                 result[column] = tvlt_fast.evaluate(run, folder, workers=0).metrics["top1"]
             results.append(result)

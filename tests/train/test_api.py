@@ -172,3 +172,17 @@ def test_the_example_of_a_plain_loop_lowers_the_loss(clips, tmp_path):
     by_epoch = [float(line.split()[-1]) for line in out.splitlines()]
     assert by_epoch[-1] < 0.95 * by_epoch[0]
     assert Tvlt.from_pretrained(tmp_path).config.width == 64
+
+
+def test_a_model_with_lora_adapters_trains_only_those(clips, tmp_path):
+    peft = pytest.importorskip("peft", reason="peft is not installed")
+    model = peft.get_peft_model(small_classifier(), peft.LoraConfig(r=2, target_modules=["qkv", "up"]))
+    before = {name: param.detach().clone() for name, param in model.named_parameters()}
+    outcome = tvlt_fast.train("classify", clips, tmp_path, model=model, steps=3, **CLIP_FIELDS)
+    moved = {name for name, param in model.named_parameters() if not torch.equal(param, before[name])}
+    assert moved == {name for name in before if "lora_" in name}
+    assert tvlt_fast.evaluate(model, clips, workers=0).metrics["loss"] == pytest.approx(
+        outcome.metrics["validation_loss"]
+    )
+    with pytest.raises(TvltError):  # and never the weights without their adapters
+        Tvlt.from_pretrained(tmp_path)

@@ -3,6 +3,7 @@
 Each choice follows from its clip's seed, and a clip's result does not depend on its batch.
 """
 
+import collections
 import dataclasses
 import math
 
@@ -34,56 +35,59 @@ def _cropped(batch: Batch, settings: AugmentationSettings) -> Tensor:
     for clip in batch.clips:
         if clip.partner is not None and clip.partner >= len(batch.clips):
             seeds[clip.partner] = clip.partner_seed
-    transforms = torch.tensor([_crop_transform(ClipInfo(0, seed, 0), settings) for seed in seeds])
-    planes = batch.video.flatten(1, 2)
-    grid = F.affine_grid(ops.to_device(transforms, planes.device), list(planes.shape), align_corners=False)
-    sampled = F.grid_sample(planes.float(), grid, padding_mode="border", align_corners=False)
-    return sampled.round_().to(torch.uint8).view_as(batch.video)
+    size = batch.video.shape[3:]
+    video = torch.empty_like(batch.video)
+    for place, seed in enumerate(seeds):
+        clip = ClipInfo(place, seed, 0)
+        lines, columns = _crop_box(clip.random("crop"), settings.min_crop_area, size)
+        frames = batch.video[place, :, :, lines, columns]
+        if frames.is_cpu:  # which resizes bytes directly, many times faster
+            frames = F.interpolate(frames, size, mode="bilinear")
+        else:
+            frames = F.interpolate(frames.float(), size, mode="bilinear").round_()
+        is_flipped = settings.flip and clip.random("flip").random() < 0.5
+        video[place] = frames.flip(-1) if is_flipped else frames
+    return video
 
 
-def _crop_transform(clip: ClipInfo, settings: AugmentationSettings) -> list[list[float]]:
-    """From the output's coordinates to the input's, both from -1 to 1."""
-    random = clip.random("crop")
-    area = random.uniform(settings.min_crop_area, 1)
+def _crop_box(random: np.random.Generator, min_area: float, size: torch.Size) -> tuple[slice, slice]:
+    area = random.uniform(min_area, 1)
     widest = math.log(min(MAX_ASPECT, 1 / area))  # so that neither side leaves the frame
     aspect = math.exp(random.uniform(-widest, widest))
-    width = math.sqrt(area * aspect)
-    height = math.sqrt(area / aspect)
-    across = random.uniform(-1, 1) * (1 - width)
-    down = random.uniform(-1, 1) * (1 - height)
-    is_flipped = settings.flip and clip.random("flip").random() < 0.5
-    return [[-width if is_flipped else width, 0.0, across], [0.0, height, down]]
+    height = round(size[0] * math.sqrt(area / aspect))
+    width = round(size[1] * math.sqrt(area * aspect))
+    top = int(random.integers(size[0] - height + 1))
+    left = int(random.integers(size[1] - width + 1))
+    return slice(top, top + height), slice(left, left + width)
 
 
 def _masked(batch: Batch, settings: AugmentationSettings) -> Tensor:
     """On the waveform, because the models' spectrograms differ and VATT has none."""
-    waveforms = batch.waveforms
-    lengths = np.array([clip.samples for clip in batch.clips])
-    if settings.time_mask:
-        spans = _spans(batch, "time mask", settings.time_mask) * lengths[:, None, None]
-        waveforms = _zeroed(waveforms.clone(), spans)
-    if not settings.frequency_mask:
-        return waveforms
-    bands = _share_of_nyquist(_spans(batch, "frequency mask", settings.frequency_mask))
-    # A clip's transform has a size that follows from its own length, not from the batch's longest.
-    sizes = 2 ** np.ceil(np.log2(lengths.clip(min=2))).astype(int)
-    filtered = torch.zeros_like(waveforms)
-    for size in np.unique(sizes).tolist():
-        places = np.flatnonzero(sizes == size)
-        rows = ops.to_device(torch.from_numpy(places), waveforms.device)
-        spectra = torch.fft.rfft(waveforms[rows, :size], size)
-        spectra = _zeroed(spectra, bands[places] * spectra.shape[1])
-        filtered[rows, :size] = torch.fft.irfft(spectra, size)[:, : waveforms.shape[1]]
-    padding = np.stack([lengths, np.full_like(lengths, waveforms.shape[1])], 1)
-    return _zeroed(filtered, padding[:, None])
+    waveforms = batch.waveforms.clone()
+    # The size of a clip's transform follows from its own length, not from the batch's longest.
+    by_size = collections.defaultdict(list)
+    for place, clip in enumerate(batch.clips):
+        if settings.time_mask:
+            _zero_spans(waveforms[place, : clip.samples], _spans(clip.random("time mask"), settings.time_mask))
+        if settings.frequency_mask and clip.samples:
+            by_size[2 ** clip.samples.bit_length()].append(place)
+    for size, places in by_size.items():
+        rows = ops.to_device(torch.tensor(places), waveforms.device)
+        spectra = torch.fft.rfft(waveforms[:, :size].index_select(0, rows), size)
+        for place, spectrum in zip(places, spectra, strict=True):
+            spans = _spans(batch.clips[place].random("frequency mask"), settings.frequency_mask)
+            _zero_spans(spectrum, _share_of_nyquist(spans))
+        for place, filtered in zip(places, torch.fft.irfft(spectra, size), strict=True):
+            samples = batch.clips[place].samples
+            waveforms[place, :samples] = filtered[:samples]
+    return waveforms
 
 
-def _spans(batch: Batch, purpose: str, extent: float) -> np.ndarray:
-    """[clips, MASKS, start and end], as shares of the axis."""
-    draws = np.stack([clip.random(purpose).random((2, MASKS)) for clip in batch.clips])
-    widths = draws[:, 0] * extent / MASKS
-    starts = draws[:, 1] * (1 - widths)
-    return np.stack([starts, starts + widths], -1)
+def _spans(random: np.random.Generator, extent: float) -> np.ndarray:
+    """[MASKS, start and end], as shares of the axis."""
+    widths = random.random(MASKS) * extent / MASKS
+    starts = random.random(MASKS) * (1 - widths)
+    return np.stack([starts, starts + widths], 1)
 
 
 def _share_of_nyquist(mel_shares: np.ndarray) -> np.ndarray:
@@ -92,9 +96,6 @@ def _share_of_nyquist(mel_shares: np.ndarray) -> np.ndarray:
     return np.expm1(mel_shares * octaves) / math.expm1(octaves)
 
 
-def _zeroed(rows: Tensor, spans: np.ndarray) -> Tensor:
-    """In place, within each row's [spans, start and end]."""
-    bounds = ops.to_device(torch.from_numpy(spans.round().astype(np.int32)), rows.device)
-    places = torch.arange(rows.shape[1], dtype=torch.int32, device=rows.device)
-    is_inside = (places >= bounds[..., :1]) & (places < bounds[..., 1:])
-    return rows.masked_fill_(is_inside.any(1), 0)
+def _zero_spans(values: Tensor, spans: np.ndarray) -> None:
+    for start, end in (spans * len(values)).round().astype(int).tolist():
+        values[start:end].zero_()
