@@ -23,3 +23,9 @@ def test_an_example_learns(name, tmp_path):
         pytest.importorskip("peft", reason="peft is not installed")
     before, after = map(float, re.search(r"loss before (\S+), after (\S+)", output_of(name, tmp_path)).groups())
     assert after < before / 2
+
+
+def test_the_exports_agree_with_the_model(tmp_path):
+    pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+    pytest.importorskip("onnxscript", reason="onnxscript is not installed")
+    assert float(re.search(r"largest difference (\S+)", output_of("export", tmp_path))[1]) < 1e-4

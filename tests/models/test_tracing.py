@@ -7,6 +7,9 @@ from tests.dropin.support import stirred
 from tests.models.support import SMALL, random_clips
 from tvlt_fast import Tvlt, TvltConfig
 
+DYNAMIC = torch.export.Dim.DYNAMIC
+SHAPES = {0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC}
+
 
 @pytest.fixture
 def model():
@@ -50,8 +53,19 @@ def test_encode_compiles_whole(model):
     torch.testing.assert_close(got, model.encode(*inputs, layers=[0]))
 
 
-def test_an_export_of_fixed_sizes_takes_other_lengths(model):
-    video, mel, lengths = clips([40, 7])
-    program = torch.export.export(model, (video, mel, lengths)).module()
-    others = torch.tensor([0, 33])
-    torch.testing.assert_close(program(video, mel, others), model(video, mel, others), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_only_pytorchs_ops_and_takes_other_sizes(model, strict):
+    program = torch.export.export(model, clips([40, 7]), dynamic_shapes=SHAPES, strict=strict)
+    assert "tvlt_kernels" not in program.graph_module.code
+    for inputs in (clips([40, 7]), clips([0, 64, 33], 3), clips([900, 5], 8), clips([17], 1)):
+        torch.testing.assert_close(program.module()(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_onnx_runtime_gives_the_same_logits_at_other_sizes(model, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+    pytest.importorskip("onnxscript", reason="onnxscript is not installed")
+    torch.onnx.export(model, clips([40, 7]), tmp_path / "model.onnx", dynamic_shapes=SHAPES)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for inputs in (clips([40, 7]), clips([0, 64, 33], 3), clips([10], 1)):
+        feed = {name: tensor.numpy() for name, tensor in zip(("video", "mel", "mel_lengths"), inputs, strict=True)}
+        torch.testing.assert_close(torch.from_numpy(session.run(None, feed)[0]), model(*inputs), atol=1e-4, rtol=1e-4)

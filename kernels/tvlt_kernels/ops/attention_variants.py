@@ -44,12 +44,15 @@ def is_even(tokens: int, sequences: int, max_len: int) -> bool:
 
 def variant_of(tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None) -> Variant:
     """`max_queries` is None for self-attention."""
+    order = "fixed" if torch.are_deterministic_algorithms_enabled() else "any"
+    if torch.compiler.is_exporting():  # comparing a dynamic size would tie the export to the outcome
+        return head_dim, "long", "ragged" if max_queries is None else "subset", order
     length = "long" if max_keys > 1024 else "medium" if max_keys > 256 else "short"
     if max_queries is None:
         packing = "even" if is_even(tokens, sequences, max_keys) else "ragged"
     else:
         packing = "cls" if max_queries <= FEW_QUERIES else "subset"
-    return head_dim, length, packing, "fixed" if torch.are_deterministic_algorithms_enabled() else "any"
+    return head_dim, length, packing, order
 
 
 def timed_tokens(variant: Variant) -> int:

@@ -37,7 +37,8 @@ def patch_embedding(
 
 def reference(source: Tensor, index: Tensor, heights: Tensor | None, weight: Tensor, positions: Tensor) -> Tensor:
     chosen = patches.gather_patches(source, index, heights, weight.shape[2:], weight.dtype)
-    at = positions.index_select(0, index % positions.shape[0])
+    slots = positions.shape[0]
+    at = positions.index_select(0, index - index // slots * slots)  # not %, as in gather_patches
     return (at + F.linear(chosen, weight.flatten(1))).to(positions.dtype)
 
 

@@ -57,15 +57,17 @@ def gather_patches(
     (patch_height, patch_width) = patch_size
     down = divide_up(height, patch_height)
     across = width // patch_width
-    if height % patch_height:
-        source = F.pad(source, (0, 0, 0, -height % patch_height))
+    # Testing a dynamic height would tie an export to the outcome.
+    is_padded = torch.compiler.is_exporting() or height % patch_height
+    if is_padded:
+        source = F.pad(source, (0, 0, 0, down * patch_height - height))
     grid = source.flatten(0, 1).unflatten(2, (down, patch_height)).unflatten(4, (across, patch_width))
     frame = index // (down * across)
-    row = index // across % down
+    row = index // across - frame * down  # not %, which ONNX export cannot take with a dynamic size
     patches = grid[frame, :, row, :, index % across].to(torch.promote_types(dtype, torch.float32))
     if source.dtype == torch.uint8:
         patches = patches.div_(127.5).sub_(1)  # in the copy that the gather made
-    if heights is not None or height % patch_height:
+    if heights is not None or is_padded:
         lines = row[:, None] * patch_height + torch.arange(patch_height, device=source.device)
         absent = lines >= (height if heights is None else heights[frame // frames, None])
         patches = patches.masked_fill(absent[:, None, :, None], -1)
