@@ -113,7 +113,6 @@ class MeanColourConfig(tvlt_fast.Settings):
 class MeanColour(tvlt_fast.Model):
     name = "mean-colour"
     config_class = MeanColourConfig
-    has_words = False
 
     def __init__(self, config):
         super().__init__()

@@ -56,3 +56,8 @@ def test_clipping_equals_torchs(limit):
     assert clipped.grad_norm.item() == pytest.approx(norm.item(), rel=1e-4)
     for name, param in free.parameters.items():
         torch.testing.assert_close(clipped.state()[f"{name}/exp_avg"], 0.1 * param.grad, rtol=1e-3, atol=1e-10)
+
+
+def test_a_linear_probe_trains_one_layer():
+    changes = largest_changes(*trainer_and_batch(freeze_encoder=True, linear_classifier=True))
+    assert {name for name, change in changes.items() if change} == {"classifier.out.weight", "classifier.out.bias"}

@@ -35,18 +35,18 @@ def test_on_its_own_data_a_run_is_scored_on_the_rows_that_it_lists_as_held_out(f
     listed = metrics(folder / "run", "held_out.jsonl")
     assert [rows_of(clips)[row["row"] - 2]["video"] for row in listed] == [row["video"] for row in listed]
     scores = as_json("eval", folder / "run", "--data", folder / "m.csv")
-    assert (scores["split"], scores["scored"], scores["training_rows"], len(listed)) == ("val", 2, 0, 2)
+    assert (scores["split"], scores["scored"], scores["training_rows"], len(listed)) == ("val", 4, 0, 4)
     assert scores["loss"] == pytest.approx(metrics(folder / "run")[-1]["validation_loss"], rel=1e-5)
     for weights in ("best", "checkpoints/step-0000001", "model.safetensors"):
-        assert summary(folder / "run" / weights, "--data", folder / "m.csv") == ("val", 2, 0)
+        assert summary(folder / "run" / weights, "--data", folder / "m.csv") == ("val", 4, 0)
     assert summary(folder / "run", "--data", labelled(clips, tmp_path / "m.csv", slice(None, None, -1))) == (
         "val",
-        2,
+        4,
         0,
     )
 
 
-@pytest.mark.parametrize(("split", "expected"), [("train", ("train", 22, 22)), ("all", ("all", 24, 22))])
+@pytest.mark.parametrize(("split", "expected"), [("train", ("train", 20, 20)), ("all", ("all", 24, 20))])
 def test_training_rows_are_scored_on_request_and_named(folder, split, expected):
     arguments = folder / "run", "--data", folder / "m.csv", "--split", split
     assert summary(*arguments) == expected
@@ -86,7 +86,7 @@ def test_videos_are_known_again_when_moved_or_prepared_but_not_by_name_alone(cli
     run = train("classify-tiny", tmp_path / "own", tmp_path / "run", validation_share=0.25, **QUICK)
     moved = (tmp_path / "own").rename(tmp_path / "moved")
     cli("prepare", moved, "--out", tmp_path / "shards", "--recipe", "classify-tiny", "--workers", 0)
-    assert summary(run, "--data", moved) == summary(run, "--data", tmp_path / "shards") == ("val", 2, 0)
+    assert summary(run, "--data", moved) == summary(run, "--data", tmp_path / "shards") == ("val", 4, 0)
     assert summary(run, "--data", tmp_path / "namesakes") == ("all", 8, 0)
 
 

@@ -119,7 +119,7 @@ class Model(nn.Module, abc.ABC):
 
     @property
     def has_words(self) -> bool:
-        return True
+        return hasattr(self.config, "tokenizer")
 
     @property
     def reads_text(self) -> bool:
