@@ -9,11 +9,12 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipSettings
+from ..errors import SettingError
 from ..models.reserve import Reserve
-from .choice import ChoiceLabels, ChoiceSettings, choice_task
+from .choice import EVIDENCE, ChoiceLabels, ChoiceSettings, choice_task
 from .contrast import l2_normalize
 from .labels import read_labels
-from .prompts import Prompt, read_prompts
+from .prompts import Prompt, read_blanks
 from .supervised import LabelSettings, cell
 from .task import Task, TaskSpec
 
@@ -32,7 +33,7 @@ def _similarities(model: Reserve, batch: Batch, choices: list[list[str]], eviden
     for place, clip in enumerate(batch.clips):
         before, *after = _BLANK.split(str(cell(clip.cells, "question")), maxsplit=1)
         prompts.append(Prompt(place, before, "".join(after)))
-    blanks = model.head(read_prompts(model, batch, prompts, evidence))
+    blanks = model.head(read_blanks(model, batch, prompts, evidence))
     distinct = dict.fromkeys(choice for row in choices for choice in row)
     numbers = {choice: number for number, choice in enumerate(distinct)}
     spans = model.encode_spans([model.tokenizer.encode(choice) for choice in numbers])
@@ -42,7 +43,9 @@ def _similarities(model: Reserve, batch: Batch, choices: list[list[str]], eviden
     return SCALE * cosines.index_select(0, ops.to_device(torch.tensor(wanted), spans.device))
 
 
-def build(model: Reserve, settings: ClozeSettings, _clips: ClipSettings) -> Task:
+def build(model: Reserve, settings: ClozeSettings, clips: ClipSettings) -> Task:
+    if clips.num_frames == 1 and "sound" in EVIDENCE[settings.evidence]:
+        raise SettingError("the question replaces the last segment's sound, so to hear any, num_frames must exceed 1")
     shared_choices = read_labels(settings.labels_file) if settings.labels_file else None
     return choice_task(model, settings, ChoiceLabels(shared_choices), _similarities)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..batch import ClipInfo
 from ..models.reserve.model import SPAN_TOKENS, Reserve
-from ..models.reserve.sequences import FRAME_QUERY, MASK, MASK_AUDIO, THIRDS, JointSequence
+from ..models.reserve.sequences import FRAME_QUERY, MASK, MASK_AUDIO, THIRDS, JointSequence, Token
 
 MASKED_SHARE = 0.25  # of the thirds, in each of two disjoint sets
 NEIGHBOUR_AS_TEXT = 0.8  # so that a mask cannot be solved from the sound that spills into the next third
@@ -69,17 +69,22 @@ class SpanPlanner:
         sequences = self._with_frames(place, text_to_audio, rng) + self._with_frames(place, audio_to_text, rng)
         as_text = rng.random() < 0.5
         matching = JointSequence()
-        matching.add_ids(self._ids([str(clip.cells.get(name) or "") for name in ("title", "description", "tags")]), 0)
         for segment in range(self.segments):
             matching.add_ids([FRAME_QUERY], 1 + segment, place * self.segments + segment)
             for third in range(THIRDS * segment, THIRDS * segment + THIRDS):
                 hear(matching, third, 1 + segment, as_text)
+        most = LONG_SEQUENCE * self.model.config.max_text_tokens
+        matching.tokens[:0] = self._description(clip, max(most - len(matching.tokens), 0))
         web = JointSequence()
         for ids, is_span in passage:
             web.add_ids([MASK] if is_span else ids, 0, next(numbers) if is_span else -1)
-        most = LONG_SEQUENCE * self.model.config.max_text_tokens
         sequences += [sequence.truncated(most) for sequence in (matching, web) if sequence.tokens]
         return SpanPlan(sequences, list(itertools.compress(offered, chosen)))
+
+    def _description(self, clip: ClipInfo, room: int) -> list[Token]:
+        """Cut to the room that the segments leave, since it is by their sound and words that frames are found."""
+        ids = self._ids([str(clip.cells.get(name) or "") for name in ("title", "description", "tags")])
+        return [Token(token_id, 0, -1) for token_id in ids[:room]]
 
     def _ids(self, words: list[str]) -> list[int]:
         return self.model.tokenizer.encode(" ".join(words))

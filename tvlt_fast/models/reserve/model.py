@@ -34,7 +34,7 @@ class ReserveConfig(StackConfig):
     audio_depth: int = setting(12, "the audio encoder's layers", low=1)
     span_depth: int = setting(4, "the span encoder's layers", low=1)
     audio_frames: int = setting(60, "the Mel frames in a third of a segment; a multiple of 10", low=10)
-    max_text_tokens: int = setting(160, "where the words and audio tokens of a sequence with frames are cut", low=3)
+    max_text_tokens: int = setting(160, "where a sequence with frames is cut; a prompt's sound is never cut", low=3)
     tokenizer: str = setting("google-bert/bert-base-uncased", "a Hugging Face id, a tokenizer.json, or 'hashed'")
     vocabulary: int = setting(32_768, "the rows of the word table", low=1)
 
