@@ -29,8 +29,9 @@ def test_a_tokenizer_travels_with_the_weights_and_text_never_becomes_special(tmp
 
 @pytest.mark.parametrize(("recipe", "expected"), [("pretrain", [7592]), ("merlot", [31_473]), ("reserve", [7602])])
 def test_the_default_tokenizers_fit_their_tables(recipe, expected):
+    fields = {"pretrain": {"language": "text"}, "merlot": {"joint_init": "none"}, "reserve": {}}[recipe]
     with torch.device("meta"):
-        model = task_of(recipe, init="", **{"language": "text"} if recipe == "pretrain" else {}).model
+        model = task_of(recipe, init="", **fields).model
     try:
         assert model.tokenizer.encode("hello") == expected
     except SettingError as error:

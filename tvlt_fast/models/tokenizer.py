@@ -40,6 +40,11 @@ class Tokenizer:
         words = re.findall(r"\w+|[^\w\s]", text.casefold())
         return [self._reserved + first + zlib.crc32(word.encode()) % (self._size - first) for word in words]
 
+    def ids(self) -> dict[str, int]:
+        """By token. Hashed words have no list."""
+        listed = self._library.get_vocab() if self._library else {}
+        return {token: self._reserved + number for token, number in listed.items()}
+
     def special(self, token: str) -> int:
         found = self._library.token_to_id(token) if self._library else _HASHED_SPECIALS.index(token)
         if found is None:

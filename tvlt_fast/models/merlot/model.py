@@ -19,7 +19,9 @@ from ..packing import PackedTokens, interleave, plan_stack
 from ..padded import Padding
 from ..patches import leading_slots
 from ..text import Text, word_table
+from ..tokenizer import HASHED
 from ..transformer import BlockOptions, Transformer
+from . import roberta
 from .resnet import resnet
 
 MASK = 1
@@ -39,6 +41,7 @@ class MerlotConfig(DropoutConfig):
     max_text_tokens: int = setting(184, "where a question, its subtitles and a choice are cut", low=3, high=ROWS)
     tokenizer: str = setting("openai-community/gpt2", "a Hugging Face id, a tokenizer.json, or 'hashed'")
     vocabulary: int = setting(50_370, "the rows of the word table", low=1)
+    joint_init: str = setting("auto", "a RoBERTa that a new joint encoder starts from, or 'none'; auto is roberta-base")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,6 +112,16 @@ class Merlot(Model):
         self.text_frame_head = heads.two_layers(2 * width, width, 4)
         self.frame_frame_head = heads.two_layers(2 * width, width, 4)
         self.classifier = heads.two_layers(width, width // 2, config.outputs) if config.outputs else None
+
+    def start(self) -> None:
+        config = self.config
+        shape = config.width, config.depth, config.heads
+        source = config.joint_init
+        if source == "auto":
+            source = roberta.BASE if shape == roberta.BASE_SHAPE and config.tokenizer != HASHED else "none"
+        if source.lower() not in ("", "none"):
+            ids = self.tokenizer.ids() | {"<mask>": MASK, "<s>": START, "</s>": END}
+            roberta.fill(self.state_dict(), source, shape, ids)
 
     def read_alone(self, text: Text) -> tuple[Tensor, Tensor]:
         """The text-only pass: each segment's first state, and the attention that each token received."""

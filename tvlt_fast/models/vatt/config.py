@@ -2,12 +2,12 @@ import dataclasses
 
 from ...settings import setting
 from ..base import DropoutConfig
-from ..tokenizer import HASHED
 
 TUBELET = 4  # frames
 PATCH = 16  # pixels
 AUDIO_PATCH = 128  # samples
 MAX_WORDS = 16
+WORD_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class VattConfig(DropoutConfig):
     grid: int = setting(14, "the patches along each side of a frame", low=1)
     max_audio_steps: int = setting(1200, "the most audio patches that a clip may have", low=1)
     fine_width: int = setting(512, "of the space that video and audio share; video and text share half as many", low=2)
-    tokenizer: str = setting(HASHED, "a Hugging Face id, a tokenizer.json, or 'hashed'")
+    tokenizer: str = setting(WORD_MODEL, "a Hugging Face id, a tokenizer.json, or 'hashed'")
     vocabulary: int = setting(65_536, "the rows of the word table", low=1)
     word_width: int = setting(300, "of the frozen word vectors", low=1)
-    word_vectors: str = setting("", "a word2vec text file with the words and their vectors; else they are random")
+    word_vectors: str = setting("", "a word2vec text file, or 'random'; else those of the tokenizer's own model")

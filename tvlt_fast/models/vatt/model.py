@@ -7,14 +7,15 @@ import tvlt_kernels as ops
 from tvlt_kernels import Lengths
 
 from ...batch import ClipSettings
-from ...errors import SettingError
+from ...errors import SettingError, WeightsError
 from .. import heads
 from ..base import Model
+from ..language_models import word_vectors
 from ..layers import linear
 from ..packing import PackedTokens
 from ..patches import Patches, leading_slots
 from ..text import Text, word_table
-from ..tokenizer import read_word_vectors
+from ..tokenizer import HASHED, read_word_vectors
 from ..transformer import BlockOptions, Transformer
 from .config import AUDIO_PATCH, MAX_WORDS, PATCH, TUBELET, VattConfig
 from .layers import TextEncoder, Tower
@@ -49,8 +50,25 @@ class Vatt(Model):
         )
 
     def start(self) -> None:
-        if self.config.word_vectors:
-            self._stored_tokenizer = read_word_vectors(self.config.word_vectors, self.words.weight.data)
+        config = self.config
+        if config.word_vectors == "random":
+            return
+        if config.word_vectors:
+            self._stored_tokenizer = read_word_vectors(config.word_vectors, self.words.weight.data)
+        elif config.tokenizer != HASHED:
+            self._take_tokenizers_vectors()
+
+    def _take_tokenizers_vectors(self) -> None:
+        name = self.config.tokenizer
+        rows = len(self.tokenizer.ids())
+        try:
+            vectors = word_vectors(name, self.config.word_width)
+            if len(vectors) < rows:
+                raise WeightsError(f"it has {rows} tokens and {len(vectors)} vectors")
+        except WeightsError as error:
+            advice = "set word_vectors to a word2vec text file, or to random"
+            raise WeightsError(f"the tokenizer {name} gives no word vectors ({error}); {advice}") from error
+        self.words.weight.data[:rows] = vectors[:rows]
 
     def embed(self, video: Tensor, frame_counts: Lengths | None = None) -> Tensor:
         """From uint8 [clips, frames, 3, height, width] to [clips, width]."""
