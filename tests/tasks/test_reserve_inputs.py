@@ -15,7 +15,7 @@ from tvlt_fast.models.reserve import Reserve, ReserveConfig
 from tvlt_fast.models.reserve.sequences import AUDIO_SPAN, MASK
 from tvlt_fast.tasks.inputs import embed_clips
 from tvlt_fast.tasks.prompts import Prompt, mel_thirds, read_blanks, read_prompts
-from tvlt_fast.tasks.reserve_sequences import SpanPlanner
+from tvlt_fast.tasks.reserve_sequences import SpanPlanner, SpanSettings
 from tvlt_fast.training.synthetic import full_batch
 
 
@@ -56,7 +56,7 @@ def test_a_long_description_is_cut_and_the_segments_are_not(model, seed):
 
     def matching(cells):
         clip = ClipInfo(0, seed, 1, words=words, cells=cells)
-        return SpanPlanner(model, 16, 8, "").plan(clip, 0, 0).sequences[-1].tokens
+        return SpanPlanner(model, 16, SpanSettings()).plan(clip, 0, 0).sequences[-1].tokens
 
     bare = matching({})
     described = matching({"title": "discs", "description": "long " * 700})

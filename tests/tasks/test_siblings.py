@@ -26,7 +26,7 @@ from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.tasks import ordering
 from tvlt_fast.tasks.contrast import info_nce, mil_nce
 from tvlt_fast.tasks.guided_masks import choose_masked
-from tvlt_fast.tasks.reserve_sequences import SpanPlanner
+from tvlt_fast.tasks.reserve_sequences import SpanPlanner, SpanSettings
 from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch, labelled_rows
 from tvlt_kernels import use_backend
@@ -133,7 +133,7 @@ def test_reserve_never_shows_what_it_asks_for(tmp_path_factory, seed):
     with torch.device("meta"):
         model = Reserve(ReserveConfig(tokenizer="hashed", vocabulary=2**30))
     words = tuple(((at + 0.5) / 96, f"word{at}") for at in range(96))
-    plan = SpanPlanner(model, 16, 8, str(web)).plan(ClipInfo(0, seed, 1, words=words), 0, 0)
+    plan = SpanPlanner(model, 16, SpanSettings(web_text=str(web))).plan(ClipInfo(0, seed, 1, words=words), 0, 0)
     masks = collections.Counter(
         kind for sequence in plan.sequences for kind, *_ in sequence.tokens if kind in sequences.READ
     )

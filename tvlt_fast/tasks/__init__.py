@@ -1,6 +1,6 @@
 """What a model is trained for. Batches and text become tensors here."""
 
-from . import choice, classify, cloze, emotion, merlot, pretrain, reserve, retrieval, sentiment, vatt, vqa
+from . import choice, classify, cloze, emotion, merlot, open_qa, pretrain, reserve, retrieval, sentiment, vatt, vqa
 from .task import Evaluation, Evaluator, Objective, Task, TaskSpec
 
 __all__ = ["TASKS", "Evaluation", "Evaluator", "Objective", "Task", "TaskSpec"]
@@ -17,4 +17,5 @@ TASKS: dict[str, TaskSpec] = {
     "reserve": reserve.SPEC,
     "choice": choice.SPEC,
     "cloze": cloze.SPEC,
+    "open-qa": open_qa.SPEC,
 }

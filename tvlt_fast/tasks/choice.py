@@ -1,8 +1,10 @@
 """Multiple-choice questions about an image or a video, in the forms of VCR and TVQA."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,12 +13,22 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, Cells, ClipSettings, Needs
+from ..batch import Batch, Cells, ClipInfo, ClipSettings, Needs
 from ..errors import DataError, SettingError
 from ..settings import Settings, setting
 from .prompts import Prompt, read_prompts
-from .supervised import BadLabel, LabelEvaluator, LabelLoss, LabelScheme, cell, checked_labels, listed, rivals_above
-from .task import Answer, Task, TaskSpec
+from .supervised import (
+    BadLabel,
+    LabelEvaluator,
+    LabelLoss,
+    LabelScheme,
+    Unlabelled,
+    cell,
+    checked_labels,
+    listed,
+    rivals_above,
+)
+from .task import Answer, Evaluation, Rows, Task, TaskSpec
 
 EVIDENCE = {"frames": ("frames",), "subtitles": ("subtitles",), "sound": ("sound",), "both": ("subtitles", "sound")}
 KINDS = ("answer", "rationale")  # VCR's two kinds of question are scored by an output each
@@ -30,12 +42,7 @@ class ChoiceSettings(Settings):
 class ChoiceLabels(LabelScheme):
     metric = "accuracy"
 
-    def __init__(self, shared_choices: list[str] | None = None) -> None:
-        self.shared_choices = shared_choices
-
     def choices(self, cells: Cells) -> list[str]:
-        if self.shared_choices:
-            return self.shared_choices
         choices = listed(cell(cells, "choices"))
         if len(choices) < 2:
             raise BadLabel("choices must list two or more, with | between them")
@@ -58,6 +65,59 @@ class ChoiceLabels(LabelScheme):
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         return {"answer": self.choices(cells)[int(logits.argmax())], "probability": logits.softmax(0).max().item()}
+
+
+def kind_of(cells: Cells) -> str:
+    return "rationale" if str(cells.get("kind")).strip().lower() == "rationale" else "answer"
+
+
+@dataclasses.dataclass
+class _MarkedRows:
+    """Rows that note, as they are scored, each one's question_id, its kind and whether it was answered rightly."""
+
+    rows: Rows
+    scheme: LabelScheme
+    marks: list[tuple[str, str, bool]] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.ranks = self.rows.ranks
+        self.micro_batch = self.rows.micro_batch
+
+    def clips(self) -> Iterator[Batch]:
+        return self.rows.clips()
+
+    def averaged(self, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
+        for clip, logits in self.rows.averaged(function):
+            with contextlib.suppress(Unlabelled):
+                is_right = self.scheme.row_metrics(logits, self.scheme.target(clip.cells))["accuracy"]
+                question = clip.cells.get("question_id")
+                self.marks.append(("" if question is None else str(question), kind_of(clip.cells), bool(is_right)))
+            yield clip, logits
+
+
+class ChoiceEvaluator(LabelEvaluator):
+    """Where some rows ask for rationales, it adds VCR's three scores."""
+
+    def validate(self, task: Task, rows: Rows) -> Evaluation:
+        marked = _MarkedRows(rows, self.scheme)
+        evaluation = super().validate(task, marked)
+        marks = [mark for part in rows.ranks.gather(marked.marks) for mark in part]
+        return dataclasses.replace(evaluation, metrics=evaluation.metrics | _vcr_scores(marks))
+
+
+def _vcr_scores(marks: list[tuple[str, str, bool]]) -> dict[str, float]:
+    answers = [(question, is_right) for question, kind, is_right in marks if kind == "answer"]
+    rationales = [(question, is_right) for question, kind, is_right in marks if kind == "rationale"]
+    if not rationales:
+        return {}
+    paired = (dict(answers).keys() & dict(rationales).keys()) - {""}
+    missed = {question for question, _kind, is_right in marks if not is_right}
+    columns = {
+        "q_to_a": [is_right for _question, is_right in answers],
+        "qa_to_r": [is_right for _question, is_right in rationales],
+        "q_to_ar": [question not in missed for question in paired],
+    }
+    return {name: statistics.fmean(column) for name, column in columns.items() if column}
 
 
 # From the model, a batch, each clip's choices and the kind of evidence: a score for each choice of each clip, in order.
@@ -87,14 +147,14 @@ def choice_task(model: Any, settings: ChoiceSettings, scheme: ChoiceLabels, scor
 
     objectives = [LabelLoss(functools.partial(logits, evidence), scheme, f"{evidence}_loss") for evidence in kinds]
     needs = Needs(sound, ("text",) * subtitles, sound_required=sound, text_required=subtitles)
-    return Task(model, objectives, LabelEvaluator(combined_logits, scheme), needs)
+    return Task(model, objectives, ChoiceEvaluator(combined_logits, scheme), needs)
 
 
 def _classifier_scores(model: Any, batch: Batch, choices: list[list[str]], evidence: str) -> Tensor:
     prompts = []
     columns = []
     for place, clip in enumerate(batch.clips):
-        kind = "rationale" if str(clip.cells.get("kind")).lower() == "rationale" else "answer"
+        kind = kind_of(clip.cells)
         prompts += [Prompt(place, f"{cell(clip.cells, 'question')} {kind}: {choice}") for choice in choices[place]]
         columns += [[KINDS.index(kind)]] * len(choices[place])
     outputs = model.classifier(read_prompts(model, batch, prompts, evidence))

@@ -1,30 +1,81 @@
 """Filling a blank from candidate labels. A pretrained RESERVE does this with no further training."""
 
+import collections
 import dataclasses
+import math
 import re
+import statistics
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import tvlt_kernels as ops
 
-from ..batch import Batch, ClipSettings
+from ..batch import Batch, Cells, ClipSettings
 from ..errors import SettingError
 from ..models.reserve import Reserve
 from .choice import EVIDENCE, ChoiceLabels, ChoiceSettings, choice_task
+from .class_metrics import of_one_label
 from .contrast import l2_normalize
-from .labels import read_labels
+from .labels import label_key, label_name, read_labels
 from .prompts import Prompt, read_blanks
-from .supervised import LabelSettings, cell
-from .task import Task, TaskSpec
+from .supervised import LabelSettings, Unlabelled, cell, rivals_above
+from .task import Evaluation, Task, TaskSpec
 
 SCALE = 100
+UNLISTED = -1
 _BLANK = re.compile(r"_{2,}|\[MASK\]|<\|MASK\|>")
 
 
 @dataclasses.dataclass(frozen=True)
 class ClozeSettings(ChoiceSettings, LabelSettings):
     pass
+
+
+class ListedLabels(ChoiceLabels):
+    """One list of candidates for all rows. An answer outside it is a miss, and adds nothing to the loss."""
+
+    summarises = True
+
+    def __init__(self, labels: list[str]) -> None:
+        self.labels = labels
+        self._places = {label_key(label): place for place, label in enumerate(labels)}
+        self._places |= {label: place for place, label in enumerate(labels)}  # if two differ only in spelling
+        if not any(label.isdecimal() for label in labels):  # or else a number is an answer in its own right
+            self._places |= {str(place): place for place in range(len(labels))}
+
+    def choices(self, cells: Cells) -> list[str]:
+        return self.labels
+
+    def target(self, cells: Cells) -> Tensor:
+        cell(cells, "question")
+        answer = label_name(cell(cells, "answer", "label"))
+        if not answer.strip():
+            raise Unlabelled("answer is empty")
+        return torch.tensor(self._places.get(answer, self._places.get(label_key(answer), UNLISTED)))
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets, ignore_index=UNLISTED, reduction="sum")
+
+    def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
+        is_listed = int(target) != UNLISTED
+        rivals = rivals_above(logits, int(target)) if is_listed else math.inf
+        return {"accuracy": rivals == 0, "top5": rivals < 5, "listed": is_listed}
+
+    def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
+        """The means are over the listed answers that some row has."""
+        is_listed = targets != UNLISTED
+        if not is_listed.any():
+            return Evaluation({})
+        logits = logits[is_listed]
+        targets = targets[is_listed]
+        hits = collections.defaultdict(list)
+        for row, target in zip(logits, targets.tolist(), strict=True):
+            hits[target].append(rivals_above(row, target) < 5)
+        recall = statistics.fmean(map(statistics.fmean, hits.values()))
+        summary = of_one_label(self.labels, logits, targets)
+        return dataclasses.replace(summary, metrics=summary.metrics | {"mean_class_top5": recall})
 
 
 def _similarities(model: Reserve, batch: Batch, choices: list[list[str]], evidence: str) -> Tensor:
@@ -46,8 +97,8 @@ def _similarities(model: Reserve, batch: Batch, choices: list[list[str]], eviden
 def build(model: Reserve, settings: ClozeSettings, clips: ClipSettings) -> Task:
     if clips.num_frames == 1 and "sound" in EVIDENCE[settings.evidence]:
         raise SettingError("the question replaces the last segment's sound, so to hear any, num_frames must exceed 1")
-    shared_choices = read_labels(settings.labels_file) if settings.labels_file else None
-    return choice_task(model, settings, ChoiceLabels(shared_choices), _similarities)
+    scheme = ListedLabels(read_labels(settings.labels_file)) if settings.labels_file else ChoiceLabels()
+    return choice_task(model, settings, scheme, _similarities)
 
 
 SPEC = TaskSpec(build, ClozeSettings, ("reserve",))

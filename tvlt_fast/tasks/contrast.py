@@ -6,6 +6,7 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
+from ..errors import SettingError
 from ..ranks import Ranks
 
 
@@ -44,3 +45,8 @@ def mil_nce(videos: Tensor, candidates: Tensor, owners: Tensor, scale: float, ra
         from_all = (candidates @ videos.T).logsumexp(1).masked_fill(foreign, -torch.inf).logsumexp(1)
         positives = (own_videos @ candidates.T).masked_fill(foreign, -torch.inf).logsumexp(1)
         return (to_all.logaddexp(from_all) - positives).sum()
+
+
+def check_weights(**weights: float) -> None:
+    if not any(weights.values()):
+        raise SettingError(f"there is nothing to train on: one of {', '.join(weights)} must be above 0")

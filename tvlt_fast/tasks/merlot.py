@@ -18,7 +18,7 @@ from ..models.text import Text
 from ..ranks import Ranks
 from ..settings import Settings, setting
 from . import ordering
-from .contrast import info_nce
+from .contrast import check_weights, info_nce
 from .guided_masks import choose_masked, count_masked
 from .masks import corrupt
 from .prompts import merlot_ids
@@ -34,6 +34,15 @@ class MerlotSettings(Settings):
     group_size: int = setting(4, "the segments that the joint encoder sees at once", low=2, high=ordering.MAX_LENGTH)
     word_mask_ratio: float = setting(0.2, "the share of the subwords that is predicted", low=0.01, high=1)
     shuffle_probability: float = setting(0.4, "the share of the groups that have some frames out of order", high=1)
+    word_weight: float = setting(1.0, "of the loss on masked words")
+    contrast_weight: float = setting(0.25, "of the loss between frames and their transcripts")
+    order_weight: float = setting(1.0, "of the loss on the frames' order")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_weights(
+            word_weight=self.word_weight, contrast_weight=self.contrast_weight, order_weight=self.order_weight
+        )
 
 
 class MerlotObjective(Objective):
@@ -43,7 +52,11 @@ class MerlotObjective(Objective):
         self.model = model
         self.settings = settings
         self.segments = segments
-        self.loss_weights = {"word_loss": 1.0, "contrast_loss": 0.25, "order_loss": 1.0}
+        self.loss_weights = {
+            "word_loss": settings.word_weight,
+            "contrast_loss": settings.contrast_weight,
+            "order_loss": settings.order_weight,
+        }
 
     def counts(self, batch: Batch) -> dict[str, int]:
         text = self._transcript(batch)

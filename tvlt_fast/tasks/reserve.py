@@ -14,10 +14,10 @@ from ..errors import SettingError
 from ..models.reserve import Reserve
 from ..models.reserve.sequences import FRAME_QUERY, MASK, MASK_AUDIO, READ, THIRDS
 from ..ranks import Ranks
-from ..settings import Settings, setting
-from .contrast import info_nce
+from ..settings import setting
+from .contrast import check_weights, info_nce
 from .prompts import mel_thirds
-from .reserve_sequences import SpanPlan, SpanPlanner
+from .reserve_sequences import SpanPlan, SpanPlanner, SpanSettings
 from .segmented import check_groups
 from .task import Objective, Task, TaskSpec
 
@@ -26,9 +26,15 @@ MAX_SCALE = 100
 
 
 @dataclasses.dataclass(frozen=True)
-class ReserveSettings(Settings):
-    group_size: int = setting(8, "the segments that the joint encoder sees at once", low=1)
-    web_text: str = setting("", "a UTF-8 text file, from which each clip gets one more sequence with masked spans")
+class ReserveSettings(SpanSettings):
+    frame_weight: float = setting(1.0, "of the loss on matching frames")
+    audio_weight: float = setting(1.0, "of the loss on masked sound")
+    text_weight: float = setting(1.0, "of the loss on masked words")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        of_sound = {} if self.sound_as == "none" else {"audio_weight": self.audio_weight}
+        check_weights(frame_weight=self.frame_weight, text_weight=self.text_weight, **of_sound)
 
 
 class SpanContrast(Objective):
@@ -36,16 +42,22 @@ class SpanContrast(Objective):
 
     def __init__(self, model: Reserve, settings: ReserveSettings, segments: int) -> None:
         self.model = model
-        self.planner = SpanPlanner(model, segments, settings.group_size, settings.web_text)
+        self.planner = SpanPlanner(model, segments, settings)
         self.segments = segments
-        self.loss_weights = dict.fromkeys(TERMS, 1.0)
+        self.loss_weights = {
+            "frame_loss": settings.frame_weight,
+            "audio_loss": settings.audio_weight,
+            "text_loss": settings.text_weight,
+        }
+        if settings.sound_as == "none":
+            del self.loss_weights["audio_loss"]
         self._counted: tuple[list[ClipInfo], SpanPlan] | None = None  # kept from `counts` for `losses`
 
     def counts(self, batch: Batch) -> dict[str, int]:
         plan = self._plan(batch.clips)
         self._counted = batch.clips, plan
         kinds, targets = _read_tokens(plan)
-        return {term: int(((kinds == kind) & (targets >= 0)).sum()) for term, kind in TERMS.items()}
+        return {term: int(((kinds == TERMS[term]) & (targets >= 0)).sum()) for term in self.loss_weights}
 
     def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
         model = self.model
@@ -53,23 +65,29 @@ class SpanContrast(Objective):
         self._counted = None
         plan = counted[1] if counted and counted[0] is batch.clips else self._plan(batch.clips)
         frames, frame_tokens = model.encode_frames(batch.own_video())
-        sounds, audio_tokens = model.encode_audio(mel_thirds(batch, self.segments, model.config.audio_frames))
-        guesses = model.head(model.encode_jointly(plan.sequences, frame_tokens, audio_tokens))
-        answers = frames, sounds, model.encode_spans(plan.spans)
         kinds, targets = _read_tokens(plan)
+        answers = {"frame_loss": frames}
+        negatives = {}
+        audio_tokens = None
+        if "audio_loss" in self.loss_weights:
+            sounds, audio_tokens = model.encode_audio(mel_thirds(batch, self.segments, model.config.audio_frames))
+            heard = torch.tensor([clip.samples > 0 for clip in batch.clips]).repeat_interleave(THIRDS * self.segments)
+            unasked = heard.index_fill(0, targets[kinds == MASK_AUDIO], False).nonzero()[:, 0]
+            answers["audio_loss"] = sounds
+            negatives["audio_loss"] = _rows(sounds, unasked)
+        guesses = model.head(model.encode_jointly(plan.sequences, frame_tokens, audio_tokens))
+        answers["text_loss"] = model.encode_spans(plan.spans)
 
-        heard = torch.tensor([clip.samples > 0 for clip in batch.clips]).repeat_interleave(THIRDS * self.segments)
-        unasked = _rows(sounds, heard.index_fill(0, targets[kinds == MASK_AUDIO], False).nonzero()[:, 0])
-        scales = model.log_scales.clamp(max=math.log(MAX_SCALE)).exp()
+        scales = dict(zip(TERMS, model.log_scales.clamp(max=math.log(MAX_SCALE)).exp(), strict=True))
         losses = {}
-        for (term, kind), answer, scale in zip(TERMS.items(), answers, scales, strict=True):
-            asked = ((kinds == kind) & (targets >= 0)).nonzero()[:, 0]
-            negatives = unasked if kind == MASK_AUDIO else None
-            losses[term] = info_nce(_rows(guesses, asked), _rows(answer, targets[asked]), scale, ranks, negatives)
+        for term, answer in answers.items():
+            asked = ((kinds == TERMS[term]) & (targets >= 0)).nonzero()[:, 0]
+            wanted = _rows(answer, targets[asked])
+            losses[term] = info_nce(_rows(guesses, asked), wanted, scales[term], ranks, negatives.get(term))
         return losses
 
     def _plan(self, clips: list[ClipInfo]) -> SpanPlan:
-        web_text = self.planner.web_text
+        web_text = self.planner.settings.web_text
         if web_text and not Path(web_text).is_file():
             raise SettingError(f"web_text {web_text} is not a file")
         whole = SpanPlan([], [])
@@ -93,7 +111,9 @@ def _read_tokens(plan: SpanPlan) -> tuple[Tensor, ...]:
 def build(model: Reserve, settings: ReserveSettings, clips: ClipSettings) -> Task:
     check_groups(clips, settings.group_size)
     objective = SpanContrast(model, settings, clips.num_frames)
-    return Task(model, [objective], needs=Needs(text_columns=("text",), text_required=True))
+    return Task(
+        model, [objective], needs=Needs(sound=settings.sound_as != "none", text_columns=("text",), text_required=True)
+    )
 
 
 SPEC = TaskSpec(build, ReserveSettings, ("reserve",))

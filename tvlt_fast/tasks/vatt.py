@@ -12,7 +12,7 @@ from ..models.vatt import Vatt
 from ..models.vatt.config import MAX_WORDS
 from ..ranks import Ranks
 from ..settings import Settings, setting
-from .contrast import l2_normalize, mil_nce
+from .contrast import check_weights, l2_normalize, mil_nce
 from .inputs import embed_clips
 from .masks import drop_tokens
 from .retrieval import RecallEvaluator
@@ -25,6 +25,12 @@ TEMPERATURE = 0.07
 class VattSettings(Settings):
     drop_token_ratio: float = setting(0.5, "the share of video and audio tokens that training drops", high=0.99)
     sentences: int = setting(4, "how many nearby captions may describe a clip", low=1, high=8)
+    audio_weight: float = setting(0.5, "of the loss between video and sound")
+    text_weight: float = setting(0.5, "of the loss between video and text")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_weights(audio_weight=self.audio_weight, text_weight=self.text_weight)
 
 
 class VattContrast(Objective):
@@ -33,7 +39,7 @@ class VattContrast(Objective):
     def __init__(self, model: Vatt, settings: VattSettings) -> None:
         self.model = model
         self.settings = settings
-        self.loss_weights = {"audio_loss": 0.5, "text_loss": 0.5}
+        self.loss_weights = {"audio_loss": settings.audio_weight, "text_loss": settings.text_weight}
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {

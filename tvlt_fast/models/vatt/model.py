@@ -30,20 +30,19 @@ class Vatt(Model):
         super().__init__()
         self.config = config = config or VattConfig()
         self.video = Tower(TUBELET * 3 * PATCH**2, (config.max_frames // TUBELET, config.grid, config.grid), config)
-        self.audio = Tower(AUDIO_PATCH, (config.max_audio_steps,), config)
+        audio = config.of_audio()
+        self.audio = Tower(AUDIO_PATCH, (config.max_audio_steps,), audio)
         self.words = word_table(config.vocabulary, config.word_width, std=1.0).requires_grad_(False)
         self.text = Tower(config.word_width, (MAX_WORDS,), config) if config.shared_backbone else TextEncoder(config)
         options = BlockOptions(dropout=config.dropout, drop_path=config.drop_path)
-        stacks = 1 if config.shared_backbone else 2
-        self.stacks = nn.ModuleList(
-            Transformer(config.width, config.depth, config.heads, options) for _ in range(stacks)
-        )
+        sizes = [config] if config.shared_backbone else [config, audio]
+        self.stacks = nn.ModuleList(Transformer(size.width, size.depth, size.heads, options) for size in sizes)
 
         fine = config.fine_width
         coarse = config.fine_width // 2
         self.video_to_fine = _normed(config.width, fine) + nn.Sequential(nn.ReLU()) + _normed(fine, fine)
         self.fine_to_coarse = nn.Sequential(nn.ReLU()) + _normed(fine, coarse)
-        self.audio_to_fine = linear(config.width, fine)
+        self.audio_to_fine = linear(audio.width, fine)
         self.text_to_coarse = linear(config.width if config.shared_backbone else config.text_width, coarse)
         self.classifier = (
             heads.one_layer(config.width, config.outputs, 0.5 if config.dropout else 0.0) if config.outputs else None
