@@ -130,3 +130,11 @@ def test_merlot_learns_open_ended_answers(tmp_path):
     assert as_json("eval", run, "--data", "demo")["accuracy"] > 0.6  # the question alone gives 3/8
     video = ensure_demo().parent / "025.mp4"
     assert as_json("predict", run, video, "--text", "what colour is the disc?")[0]["answer"] == "green"
+
+
+def test_reserve_classifies_with_and_without_sound(clips, tmp_path):
+    run = train("reserve-classify-tiny", clips, tmp_path / "run", steps=1, batch=4)
+    both = as_json("eval", run, "--data", clips)
+    video = as_json("eval", run, "--data", clips, "--modality", "video")
+    assert both["scored"] == video["scored"] > 0
+    assert both["loss"] != pytest.approx(video["loss"], rel=1e-4)

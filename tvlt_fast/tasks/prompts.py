@@ -132,7 +132,7 @@ def mel_thirds(batch: Batch, segments: int, size: int) -> Tensor:
     pieces = torch.stack(padded)
     mel, frames = ops.log_mel(pieces.flatten(0, 1), torch.tensor(lengths).repeat_interleave(segments), style="reserve")
     # The op brings each segment's peak to 1. Scaling its energy back leaves just the whole clip's peak at 1.
-    peaks = torch.linalg.vector_norm(pieces, torch.inf, dim=2)
+    peaks = pieces.amax(2).maximum(-pieces.amin(2))
     gains = peaks / peaks.amax(1, keepdim=True).clamp(min=1e-9)
     mel = (mel.expm1() * gains.view(-1, 1, 1).square()).log1p()
     taken = (frames // THIRDS).clamp(max=size)[:, None, None]
