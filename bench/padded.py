@@ -32,7 +32,11 @@ class PaddedTransformer(Transformer):
         mask = (
             None if plan.lengths.min() == plan.lengths.max() else padding.present[:, None, None]
         )  # so that flash can run
-        factors = padding.pad(attend.factors).flatten(0, 1) if isinstance(attend, PositionScaling) else None
+        factors = None
+        if isinstance(attend, PositionScaling):  # for all of the QKV, in one product that the compiler can fuse
+            head_size = self.width // self.blocks[0].heads
+            own = F.pad(attend.factors, (0, head_size - attend.factors.shape[1]), value=1)
+            factors = padding.pad(torch.stack([own, own, torch.ones_like(own)], 1)[:, :, None]).flatten(0, 1)
         stream = Stream(padding.pad(tokens).flatten(0, 1))
         for block in self.blocks:
             stream, qkv = self.run_block(block, stream, padding.present.shape, mask, factors)

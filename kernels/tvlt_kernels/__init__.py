@@ -8,7 +8,7 @@ from .backend.survey import survey
 from .backend.trial import Choice, Score
 from .device_code.log_mel import has_cuda_extension
 from .mel import BANDS, HOP, SAMPLE_RATE, STYLES, count_mel_frames
-from .ops.add_layer_norm import add_layer_norm
+from .ops.add_layer_norm import add_branch, add_layer_norm
 from .ops.add_layer_norm_folded import Folded, add_layer_norm_folded
 from .ops.attention import attention, qkv_attention, subset_attention
 from .ops.linear import linear
@@ -36,6 +36,7 @@ __all__ = [
     "Op",
     "Score",
     "active_backend",
+    "add_branch",
     "add_layer_norm",
     "add_layer_norm_folded",
     "attention",

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.kernels.support import DEVICE, assert_kernel_is_accurate, every_dtype, seeds, token_counts
 from tvlt_kernels import add_layer_norm, use_backend
 from tvlt_kernels.backend.op import Draw
-from tvlt_kernels.ops.add_layer_norm import OP
+from tvlt_kernels.ops.add_layer_norm import OP, with_dropout
 
 
 @every_dtype
@@ -24,8 +24,25 @@ def test_kernel_matches_reference(dtype, tokens, width, addends, scatter, seed):
 def test_kernel_on_a_stream_in_the_same_dtype_with_a_large_mean(dtype):
     draw = Draw(DEVICE, dtype)
     residual = (draw.normal(40, 96) + 50).requires_grad_()
-    arguments = residual, draw.leaf(40, 96), *(draw.leaf(96) for _ in range(3)), 1e-6, dtype
+    arguments = residual, draw.leaf(40, 96), *(draw.leaf(96) for _ in range(3)), 1e-6, dtype, None, None
     assert_kernel_is_accurate(OP, (96,), arguments)
+
+
+@every_dtype
+@pytest.mark.parametrize("given", ["keep", "scale", "both"])
+def test_kernel_with_dropout_and_stochastic_depth(dtype, given):
+    draw = Draw(DEVICE, dtype)
+    *plain, keep, scale = with_dropout(draw, OP.example(draw, (100,), 33))
+    arguments = *plain, None if given == "scale" else keep, None if given == "keep" else scale
+    assert_kernel_is_accurate(OP, (100,), arguments, scatter=True)
+
+
+def test_dropout_scales_the_branch_and_its_bias_alone():
+    residual, branch = torch.randn(2, 5, 8)
+    branch_bias, weight, bias = torch.randn(3, 8)
+    keep = torch.rand(5, 8) < 0.5
+    stream, _ = add_layer_norm(residual, branch, branch_bias, weight, bias, keep=keep, scale=torch.arange(5.0))
+    torch.testing.assert_close(stream, residual + (branch + branch_bias) * keep * torch.arange(5.0)[:, None])
 
 
 @pytest.mark.parametrize("used", [0, 1])

@@ -16,9 +16,11 @@ from tvlt_kernels.ops.add_layer_norm_folded import OP
 @example(33, 300, 0, False, True, 0)
 def test_kernel_matches_reference_on_any_shape(tokens, width, addends, has_bias, scatter, seed):
     dtype = torch.float32
-    residual, branch, branch_bias, *weights, bias, eps, _ = OP.example(Draw(DEVICE, dtype, seed), (width,), tokens)
+    residual, branch, branch_bias, *weights, bias, eps, _, _, _ = OP.example(
+        Draw(DEVICE, dtype, seed), (width,), tokens
+    )
     added = residual, branch if addends else None, branch_bias if addends == 2 else None
-    arguments = *added, *weights, bias if has_bias else None, eps, dtype
+    arguments = *added, *weights, bias if has_bias else None, eps, dtype, None, None
     assert_kernel_is_accurate(OP, (width,), arguments, scatter=scatter)
 
 
@@ -32,8 +34,14 @@ def test_kernel_matches_reference_however_small_the_norms_weights(dtype, smalles
     assert_kernel_is_accurate(OP, (300,), arguments)
 
 
+@every_dot_dtype
+def test_kernel_with_dropout(dtype):
+    (arguments,) = OP.hard_examples(Draw(DEVICE, dtype), (128,))
+    assert_kernel_is_accurate(OP, (128,), arguments)
+
+
 def test_training_keeps_no_float32_row_and_inference_folds_nothing():
-    arguments = OP.example(Draw(DEVICE, torch.float16), (64,), 50)[:-1]
+    arguments = OP.example(Draw(DEVICE, torch.float16), (64,), 50)[:8]
     saved = []
     with use_backend("kernel"), torch.autocast(DEVICE.type, torch.float16):
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda x: x):
@@ -49,7 +57,7 @@ def test_training_keeps_no_float32_row_and_inference_folds_nothing():
 
 
 def test_bad_arguments_are_named():
-    *norm, weight, bias, _eps, _dtype = OP.example(Draw("cpu", torch.float32), (8,), 3)
+    *norm, weight, bias = OP.example(Draw("cpu", torch.float32), (8,), 3)[:7]
     with pytest.raises(ValueError, match=r"the linear layer's weight must have shape \[outputs, 8\]"):
         add_layer_norm_folded(*norm, weight.T, bias)
     with pytest.raises(ValueError, match=r"the linear layer's bias must have shape \[24\]"):

@@ -62,7 +62,7 @@ def test_opcheck(name):
     configs = json.dumps(OPS[name].backends[0].default_configs(SMALL[name], 86))
     if name == "add_layer_norm_folded":
         name = "fold_norm"
-        arguments = *arguments[5:7], *arguments[3:5], arguments[-1]
+        arguments = *arguments[5:7], *arguments[3:5], arguments[8]
     elif name == "log_mel":
         arguments = *arguments[:2], False
     else:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,7 +13,8 @@ import tvlt_kernels as ops
 from .layers import is_plain, linear
 from .packing import Packing, StackPlan, Subset
 
-Attend = Callable[[Tensor, Tensor, int], Tensor]  # what stands in for `ops.attention`, with its arguments
+# What stands in for `ops.attention`, with its arguments. It may overwrite the QKV.
+Attend = Callable[[Tensor, Tensor, int], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,30 +31,33 @@ class BlockOptions:
 
 
 class Stream(NamedTuple):
-    """The residual stream, and the last branch's output and bias, which the next norm adds on its way."""
+    """The residual stream, and the last branch's output, bias and dropout, which the next norm adds on its way."""
 
     residual: Tensor
     branch: Tensor | None = None
     branch_bias: Tensor | None = None
+    keep: Tensor | None = None  # as in `ops.add_layer_norm`, like `scale`
+    scale: Tensor | None = None
 
     def summed(self) -> Tensor:
-        total = self.residual
-        for term in (self.branch, self.branch_bias):
-            total = total if term is None else total + term
-        return total
+        if self.branch is None:
+            return self.residual
+        return ops.add_branch(self.residual, self.branch, self.branch_bias, self.keep, self.scale)
 
     def normed(self, norm: nn.Module) -> tuple[Tensor, Tensor]:
         """The whole stream, and its norm."""
         if isinstance(norm, nn.LayerNorm) and _is_fusable(norm):
-            return ops.add_layer_norm(self.residual, self.branch, self.branch_bias, norm.weight, norm.bias, norm.eps)
+            residual, branch, branch_bias, keep, scale = self
+            return ops.add_layer_norm(residual, branch, branch_bias, norm.weight, norm.bias, norm.eps, keep, scale)
         total = self.summed()
         return total, norm(total)
 
     def before(self, norm: nn.Module, layer: nn.Linear) -> ops.Folded:
         """The whole stream, and the operands that give a plain `layer`'s output on its norm."""
         if isinstance(norm, nn.LayerNorm) and _is_fusable(norm):
+            residual, branch, branch_bias, keep, scale = self
             return ops.add_layer_norm_folded(
-                self.residual, self.branch, self.branch_bias, norm.weight, norm.bias, layer.weight, layer.bias, norm.eps
+                residual, branch, branch_bias, norm.weight, norm.bias, layer.weight, layer.bias, norm.eps, keep, scale
             )
         total, normed = self.normed(norm)
         return ops.Folded(total, normed, layer.weight, layer.bias)
@@ -115,7 +118,7 @@ class Block(nn.Module):
             qkv = ops.linear(x, weight, bias)
         else:
             residual, x = stream.normed(self.attention_norm)
-            qkv = self.qkv(x)
+            qkv = self.qkv(x) if attend is None else self.qkv(x).clone()  # a hook may hold the layer's own output
         qkv = qkv.unflatten(1, (3, self.heads, -1))
         attended = (attend or ops.attention)(qkv, packing.cu_seqlens, packing.max_len)
         return residual, attended if subset is None else attended.index_select(0, subset.rows)
@@ -142,16 +145,13 @@ class Block(nn.Module):
     def _dropped(self, stream: Stream, drop_scales: Tensor | None, column: int) -> Stream:
         """With dropout and stochastic depth on its branch."""
         dropout = self.options.dropout if self.training else 0.0
-        residual, branch, bias = stream
-        if branch is None or (not dropout and drop_scales is None):
-            return stream
-        if bias is not None:
-            branch = branch + bias.to(branch.dtype)
+        keep = None
+        scale = None if drop_scales is None else drop_scales[:, column].float()
         if dropout:
-            branch = F.dropout(branch, dropout)
-        if drop_scales is not None:
-            branch = branch * drop_scales[:, column, None].to(branch.dtype)
-        return Stream(residual, branch)
+            keep = torch.empty_like(stream.residual, dtype=torch.bool).bernoulli_(1 - dropout)
+            scale = keep.new_ones(keep.shape[0], dtype=torch.float32) if scale is None else scale
+            scale = scale / (1 - dropout)
+        return Stream(stream.residual, stream.branch, stream.branch_bias, keep, scale)
 
 
 class Transformer(nn.Module):

@@ -38,9 +38,21 @@ def _standardise(stream: tensor, columns: tensor, WIDTH: constexpr, EPS: constex
     return centred * rstd[:, None], rstd
 
 
+@triton.jit
+def _dropped(
+    branch: tensor, KEEP: tensor, SCALE: tensor, rows: tensor, present: tensor, columns: tensor, WIDTH: constexpr
+) -> tensor:
+    """Dropout and stochastic depth, which are their own backward too."""
+    if KEEP is not None:
+        branch *= load_tile(KEEP, rows, present, columns, WIDTH).to(tl.float32)
+    if SCALE is not None:
+        branch *= tl.load(SCALE + rows, present, 0.0)[:, None]
+    return branch
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def add_layer_norm_forward_kernel(
-    RESIDUAL: tensor, BRANCH: tensor, BRANCH_BIAS: tensor, WEIGHT: tensor, BIAS: tensor,
+    RESIDUAL: tensor, BRANCH: tensor, BRANCH_BIAS: tensor, KEEP: tensor, SCALE: tensor, WEIGHT: tensor, BIAS: tensor,
     STREAM: tensor, NORMED: tensor, RSTD: tensor, tokens: tensor,
     WIDTH: constexpr, BLOCK_N: constexpr, EPS: constexpr, BLOCK_M: constexpr,
 ) -> None:  # fmt: skip
@@ -49,9 +61,10 @@ def add_layer_norm_forward_kernel(
     present = rows < tokens
     stream = load_tile(RESIDUAL, rows, present, columns, WIDTH).to(tl.float32)
     if BRANCH is not None:
-        stream += load_tile(BRANCH, rows, present, columns, WIDTH).to(tl.float32)
+        branch = load_tile(BRANCH, rows, present, columns, WIDTH).to(tl.float32)
         if BRANCH_BIAS is not None:
-            stream += load_row(BRANCH_BIAS, 0, columns, WIDTH)
+            branch += load_row(BRANCH_BIAS, 0, columns, WIDTH)
+        stream += _dropped(branch, KEEP, SCALE, rows, present, columns, WIDTH)
         stream = stream.to(STREAM.dtype.element_ty).to(tl.float32)  # what the backward will read
         store_tile(STREAM, rows, present, columns, WIDTH, stream)
     normed, rstd = _standardise(stream, columns, WIDTH, EPS)
@@ -64,7 +77,7 @@ def add_layer_norm_forward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def add_layer_norm_backward_kernel(
-    D_NORMED: tensor, D_STREAM: tensor, SAVED: tensor, RSTD: tensor, WEIGHT: tensor,
+    D_NORMED: tensor, D_STREAM: tensor, SAVED: tensor, RSTD: tensor, WEIGHT: tensor, KEEP: tensor, SCALE: tensor,
     D_RESIDUAL: tensor, D_BRANCH: tensor, PARTIAL_SUMS: tensor, tokens: tensor,
     WIDTH: constexpr, BLOCK_N: constexpr, EPS: constexpr, BLOCK_M: constexpr, STEPS: constexpr,
 ) -> None:  # fmt: skip
@@ -95,19 +108,24 @@ def add_layer_norm_backward_kernel(
         along = tl.sum(d_standard * standard, 1)[:, None]
         d_residual += rstd[:, None] * (d_standard - (mean + along * standard) / WIDTH)
         store_tile(D_RESIDUAL, rows, present, columns, WIDTH, d_residual)
+        d_branch = _dropped(d_residual, KEEP, SCALE, rows, present, columns, WIDTH)
         if D_BRANCH is not None:
-            store_tile(D_BRANCH, rows, present, columns, WIDTH, d_residual)
-        d_branch_bias += d_residual
+            store_tile(D_BRANCH, rows, present, columns, WIDTH, d_branch)
+        d_branch_bias += d_branch
     store_column_sums(PARTIAL_SUMS, program, columns, WIDTH, d_branch_bias)
     if WEIGHT is not None:
         store_column_sums(PARTIAL_SUMS, tl.num_programs(0) + program, columns, WIDTH, d_weight)
         store_column_sums(PARTIAL_SUMS, 2 * tl.num_programs(0) + program, columns, WIDTH, d_bias)
 
 
+def _as_bytes(keep: Tensor | None) -> Tensor | None:
+    return None if keep is None else keep.contiguous().view(torch.uint8)
+
+
 @RegisteredOp
 def add_layer_norm(
     residual: Tensor, branch: Tensor | None, branch_bias: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, dtype: torch.dtype, configs: str,
+    eps: float, dtype: torch.dtype, keep: Tensor | None, scale: Tensor | None, configs: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The new stream (empty without a branch), its norm in `dtype`, and each row's 1 / std (empty with a weight)."""
     tokens, width = residual.shape
@@ -117,8 +135,9 @@ def add_layer_norm(
     config = read_configs(configs)["forward"]
     launch(
         add_layer_norm_forward_kernel, divide_up(tokens, config["BLOCK_M"]),
-        residual.contiguous(), contiguous(branch), contiguous(branch_bias), contiguous(weight), contiguous(bias),
-        stream, normed, rstd, tokens, WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
+        residual.contiguous(), contiguous(branch), contiguous(branch_bias), _as_bytes(keep), contiguous(scale),
+        contiguous(weight), contiguous(bias), stream, normed, rstd, tokens,
+        WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
     )  # fmt: skip
     return stream, normed, rstd
 
@@ -126,6 +145,7 @@ def add_layer_norm(
 @RegisteredOp
 def add_layer_norm_backward(
     d_normed: Tensor, d_stream: Tensor | None, saved: Tensor, rstd: Tensor, weight: Tensor | None,
+    keep: Tensor | None, scale: Tensor | None,
     eps: float, residual_dtype: torch.dtype, branch_dtype: torch.dtype | None, configs: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of the residual and the branch, and partial sums of the branch bias's, weight's and bias's."""
@@ -138,6 +158,7 @@ def add_layer_norm_backward(
     launch(
         add_layer_norm_backward_kernel, programs,
         d_normed.contiguous(), contiguous(d_stream), saved.contiguous(), rstd, contiguous(weight),
+        _as_bytes(keep), contiguous(scale),
         d_residual, None if branch_dtype is None else d_branch, partial_sums, tokens,
         WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
     )  # fmt: skip
@@ -145,10 +166,10 @@ def add_layer_norm_backward(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    residual, branch, branch_bias, weight, _bias, eps, _dtype, configs = inputs
+    residual, branch, branch_bias, weight, _bias, eps, _dtype, keep, scale, configs = inputs
     stream, normed, rstd = output
     whole_stream = residual if branch is None else stream
-    ctx.save_for_backward(normed if weight is None else whole_stream, rstd, weight)
+    ctx.save_for_backward(normed if weight is None else whole_stream, rstd, weight, keep, scale)
     ctx.settings = eps, residual.dtype, None if branch is None else branch.dtype, configs
     ctx.has_branch = branch is not None
     ctx.has_stream = stream.shape == residual.shape
@@ -161,14 +182,14 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> Non
 
 
 def _backward(ctx: Any, d_stream: Tensor | None, d_normed: Tensor | None, _d_rstd: None) -> tuple:
-    saved, rstd, weight = ctx.saved_tensors
+    saved, rstd, weight, keep, scale = ctx.saved_tensors
     d_residual, d_branch, partial_sums = add_layer_norm_backward(
         torch.zeros_like(saved) if d_normed is None else d_normed, d_stream if ctx.has_stream else None,
-        saved, rstd, weight, *ctx.settings,
+        saved, rstd, weight, keep, scale, *ctx.settings,
     )  # fmt: skip
     d_branch_bias = bias_gradient(partial_sums[0], ctx.branch_bias_main_grad) if ctx.needs_input_grad[2] else None
     d_weight, d_bias = (None, None) if weight is None else partial_sums[1:].sum(1)
-    return d_residual, d_branch if ctx.has_branch else None, d_branch_bias, d_weight, d_bias, None, None, None
+    return d_residual, d_branch if ctx.has_branch else None, d_branch_bias, d_weight, d_bias, *[None] * 5
 
 
 add_layer_norm.register_autograd(_backward, setup_context=_save)

@@ -34,6 +34,8 @@ def add_layer_norm_folded(
     weight: Tensor,
     bias: Tensor | None,
     eps: float = 1e-6,
+    keep: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> Folded:
     """The new stream, and the operands to pass on to `linear`, `mlp` or `qkv_attention`, which have this first layer.
 
@@ -41,7 +43,7 @@ def add_layer_norm_folded(
     gained, as in inference, `x` is the whole norm and the layer comes back as it is.
     """
     norm_arguments = residual, branch, branch_bias, norm_weight, norm_bias
-    dtype = unfolded.checked_dtype(*norm_arguments)
+    dtype = unfolded.checked_dtype(*norm_arguments, keep, scale)
     check_tensor("the linear layer's weight", weight, ("outputs", residual.shape[1]), device=residual.device)
     if bias is not None:
         check_tensor("the linear layer's bias", bias, weight.shape[:1], device=residual.device)
@@ -49,20 +51,20 @@ def add_layer_norm_folded(
     if is_training:
         backend, configs = choose(OP, residual.shape[1:], residual.device, dtype)
         if backend != "reference":
-            return _kernel(*norm_arguments, weight, bias, eps, dtype, configs)
-    stream, normed = unfolded.add_layer_norm(*norm_arguments, eps)
+            return _kernel(*norm_arguments, weight, bias, eps, dtype, keep, scale, configs)
+    stream, normed = unfolded.add_layer_norm(*norm_arguments, eps, keep, scale)
     return Folded(stream, normed, weight, bias)
 
 
 def reference(*arguments: Any) -> Folded:
-    *norm_arguments, weight, bias, eps, dtype = arguments
-    stream, normed = unfolded.reference(*norm_arguments, eps, dtype)  # type: ignore[call-arg]
+    *norm_arguments, weight, bias, eps, dtype, keep, scale = arguments
+    stream, normed = unfolded.reference(*norm_arguments, eps, dtype, keep, scale)  # type: ignore[call-arg]
     return Folded(stream, normed, weight.to(dtype), bias)
 
 
 def _kernel(*arguments: Any) -> Folded:
-    residual, branch, branch_bias, norm_weight, norm_bias, weight, bias, eps, dtype, configs = arguments
-    stream, standard = unfolded.on_kernel(residual, branch, branch_bias, None, None, eps, dtype, configs)
+    residual, branch, branch_bias, norm_weight, norm_bias, weight, bias, eps, dtype, keep, scale, configs = arguments
+    stream, standard = unfolded.on_kernel(residual, branch, branch_bias, None, None, eps, dtype, keep, scale, configs)
     folded_weight, folded_bias = folded_copy(weight, bias, norm_weight, norm_bias, dtype)
     return Folded(stream, standard, folded_weight, folded_bias)
 
@@ -77,9 +79,9 @@ def _with_the_layer(function: Callable[..., Folded]) -> Callable[..., tuple[Tens
 
 def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     (width,) = variant
-    *norm_arguments, eps, dtype = unfolded.OP.example(draw, variant, tokens)
+    *norm_arguments, eps, dtype, keep, scale = unfolded.OP.example(draw, variant, tokens)
     weight = draw.leaf(3 * width, width, scale=width**-0.5, dtype=torch.float32)
-    return *norm_arguments, weight, draw.leaf(3 * width, dtype=torch.float32), eps, dtype
+    return *norm_arguments, weight, draw.leaf(3 * width, dtype=torch.float32), eps, dtype, keep, scale
 
 
 OP = define(
@@ -89,6 +91,7 @@ OP = define(
         (Backend("triton", "kernel", _kernel, requirements.TRITON_DOT, kernels.candidates),),
         _example,
         base_variants=unfolded.OP.base_variants,
+        hard_examples=lambda draw, variant: [unfolded.with_dropout(draw, _example(draw, variant, 301))],
         observed=_with_the_layer,
     )
 )

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tvlt_kernels as ops
@@ -32,16 +32,36 @@ class PositionScaling:
     The released model meant this as a rotary embedding but never exchanges a pair's members; we keep its form.
     """
 
-    def __init__(self, coordinates: Tensor, head_size: int) -> None:
+    def __init__(self, coordinates: Tensor) -> None:
         frequencies = 5 ** torch.linspace(0, 1, SCALED_CHANNELS // 2 // coordinates.shape[1], device=coordinates.device)
         angles = (math.pi * coordinates[..., None] * frequencies).flatten(1)
         factors = torch.stack([angles.sin() - angles.cos(), angles.sin() + angles.cos()], 2).flatten(1)
-        factors = F.pad(factors, (0, head_size - SCALED_CHANNELS), value=1)
-        self.factors = torch.stack([factors, factors, torch.ones_like(factors)], 1)[:, :, None]
+        self.factors = factors  # [tokens, SCALED_CHANNELS]
 
     def __call__(self, qkv: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
         self.factors = self.factors.to(qkv.dtype)
-        return ops.attention(qkv * self.factors, cu_seqlens, max_len)
+        return ops.attention(_ScaleInPlace.apply(qkv, self.factors), cu_seqlens, max_len)
+
+
+class _ScaleInPlace(torch.autograd.Function):
+    """Touches only the scaled channels, a third of the QKV, both ways. Autograd's own in-place op copies it all.
+
+    Nothing else reads the QKV afterwards, or the gradient that attention has just made.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(factors)
+        return _scale_(qkv.detach(), factors)
+
+    @staticmethod
+    def backward(ctx: Any, d_qkv: Tensor) -> tuple[Tensor, None]:
+        return _scale_(d_qkv, *ctx.saved_tensors), None
+
+
+def _scale_(qkv: Tensor, factors: Tensor) -> Tensor:
+    qkv[:, :2, :, :SCALED_CHANNELS].mul_(factors[:, None, None])
+    return qkv
 
 
 class Encoder(nn.Module):
@@ -50,7 +70,6 @@ class Encoder(nn.Module):
         options = BlockOptions(1e-5, drop_path=drop_path, output_biases=False, activation="quick_gelu")
         self.norm = nn.LayerNorm(width)
         self.stack = Transformer(width, depth, heads, options)
-        self.head_size = width // heads
 
     def forward(
         self, parts: Sequence[PackedTokens], coordinates: Sequence[Tensor], read: Sequence[bool | Tensor] | None
@@ -59,7 +78,7 @@ class Encoder(nn.Module):
         device = parts[0].tokens.device
         places, plan = plan_join([part.counts for part in parts], device, read)
         tokens = join([part.tokens for part in parts], places)
-        attend = PositionScaling(ops.to_device(join(coordinates, places).float(), device), self.head_size)
+        attend = PositionScaling(ops.to_device(join(coordinates, places).float(), device))
         return self.stack(self.norm(tokens.to(next(self.parameters()).dtype)), plan, attend)
 
 
