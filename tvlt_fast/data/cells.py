@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-LIST_COLUMNS = ("text", "label", "answer", "choices", "captions")
+LIST_COLUMNS = ("text", "label", "answer", "choices", "captions", "drawn_boxes")
 NUMBER_COLUMNS = ("answer", "choices")  # elsewhere, [1] or [0, 10] is more likely a footnote or a range
 MAX_LENGTH = 2**24
 

@@ -37,8 +37,10 @@ class Packing:
         return bool(self.codecs)
 
     def pack(self, segment: OpenSegment, times: list[float], canvas: Canvas) -> dali.Packed:
-        if segment.is_still:
+        if segment.is_still or segment.folder:
             raise dali.Unfit("images are not given to DALI")
+        if segment.regions:
+            raise dali.Unfit("DALI does not paint boxes")
         try:
             return dali.pack(segment.picture, times, canvas, self.codecs, self.bt709)
         except av.FFmpegError as error:

@@ -27,7 +27,7 @@ SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val")
 STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
-PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_crc32")
+PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_crc32", "folder_frame_rate", "boxes_file", "drawn_boxes")
 CUES = pa.list_(
     pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string(), "word_offsets": pa.list_(pa.float64())})
 )
@@ -57,8 +57,10 @@ class Manifest:
         columns["video"] = raw._pictures()
         columns.pop("image", None)
         tidiers = {"audio": raw._paths, "start": raw._seconds, "end": raw._seconds, "split": raw._splits}
-        tidiers["captions"] = raw._captions
+        tidiers |= {"captions": raw._captions, "boxes_file": raw._paths, "folder_frame_rate": raw._frame_rates}
         columns |= {column: tidy(column) for column, tidy in tidiers.items() if column in columns}
+        if ("boxes_file" in columns) != ("drawn_boxes" in columns):
+            raise DataError(f"{name} has only one of the columns boxes_file and drawn_boxes; give both")
         if "end" in columns:
             start = pc.fill_null(columns["start"], 0.0) if "start" in columns else 0.0
             raw.refuse_rows(pc.less_equal(columns["end"], start), "end", "is not after start")
@@ -76,7 +78,17 @@ class Manifest:
     def segment(self, row: int) -> Segment:
         video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
         stored = Stored(*(self.cell(row, column) for column in STORED_COLUMNS)) if self.is_prepared else None
-        return Segment(str(self.root / video), audio and str(self.root / audio), start or 0.0, end, stored)
+        boxes_file = self.cell(row, "boxes_file")
+        return Segment(
+            str(self.root / video),
+            audio and str(self.root / audio),
+            start or 0.0,
+            end,
+            stored,
+            frame_rate=self.cell(row, "folder_frame_rate"),
+            boxes_file=boxes_file and str(self.root / boxes_file),
+            drawn_boxes=(boxes_file and self.cell(row, "drawn_boxes")) or (),
+        )
 
     @property
     def is_prepared(self) -> bool:
@@ -221,6 +233,13 @@ class Manifest:
         places = pc.index_in(pc.utf8_lower(self.text(column)), pa.array(list(SPLITS)))
         self.refuse_rows(pc.is_null(places), column, "must be train, val or test")
         return pc.take(pa.array(list(SPLITS.values())), places)
+
+    def _frame_rates(self, column: str) -> pa.ChunkedArray:
+        cells = pc.replace_substring(self.text(column), ",", ".")
+        cells = pc.if_else(pc.equal(cells, "nan"), None, cells)  # how pandas writes an empty cell
+        is_positive = pc.match_substring_regex(cells, r"^(0*[1-9]\d*\.?\d*|0*\.0*[1-9]\d*)$")
+        self.refuse_rows(pc.invert(is_positive), column, "must be a number of frames a second, more than 0")
+        return cells.cast(pa.float64())
 
     def _seconds(self, column: str) -> pa.ChunkedArray:
         try:

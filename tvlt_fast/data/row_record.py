@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import stat
 from pathlib import Path
 from typing import Self
 
@@ -125,7 +126,9 @@ def _name_and_size(rows: pa.Table) -> pa.ChunkedArray:
 
 
 def _size(path: str) -> int | None:
+    """A folder of frames has none, and is known by its name alone."""
     try:
-        return os.path.getsize(path)
+        status = os.stat(path)
     except (OSError, ValueError):
         return None
+    return None if stat.S_ISDIR(status.st_mode) else status.st_size

@@ -87,7 +87,7 @@ def _with_captions(found: Finding, manifest: Manifest) -> Finding:
 def _shortfall(segment: OpenSegment, wanted_end: float | None) -> str | None:
     if wanted_end is not None and segment.end > wanted_end - 0.5:
         return None
-    for file in (None if segment.is_still else segment.picture, segment.sound):
+    for file in (None if segment.picture.is_still else segment.picture, segment.sound):
         if file is not None:
             with file.reporting():
                 if file.truncation:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .container import SAMPLE_RATES, Container
+from .frame_folder import FrameFolder
 from .frames import read_frames
 from .sound import SAMPLE_RATE, read_waveform
 
@@ -74,7 +75,9 @@ def require_audio(file: Container) -> None:
         raise file.error("it has no audio stream")
 
 
-def available(file: Container, start: float, end: float | None, partial: bool = False) -> tuple[float, float]:
+def available(
+    file: Container | FrameFolder, start: float, end: float | None, partial: bool = False
+) -> tuple[float, float]:
     """The window, cut back to the file's end. With `partial`, also to the end of what is left of a truncated file."""
     if not 0 <= start < (math.inf if end is None else end):
         raise ValueError(f"a window needs 0 <= start < end, not start={start} and end={end}")

@@ -14,6 +14,7 @@ from av.video.frame import PictureType
 
 from .container import BEFORE_START, Container, ever_earlier
 from .picture import SQUARE, Canvas, Framing
+from .regions import Region
 
 SEEK_GAP = 10.0  # seconds between two wanted frames beyond which a seek beats reading on
 STRETCH = 60.0  # the most seconds of packets held in memory at once
@@ -33,9 +34,11 @@ class _PlanFails(Exception):
     """The packets did not give the frames that their timestamps and flags promised."""
 
 
-def read_frames(file: Container, times: Sequence[float], canvas: Canvas = SQUARE) -> np.ndarray:
+def read_frames(
+    file: Container, times: Sequence[float], canvas: Canvas = SQUARE, regions: Sequence[Region] = ()
+) -> np.ndarray:
     """uint8 [len(times), 3, height, width], for times in rising order."""
-    framing = Framing(file, canvas)
+    framing = Framing(file, canvas, regions)
     pictures = np.empty((len(times), 3, canvas.height, canvas.width), np.uint8)
     done = 0
     for frame, repeats in itertools.groupby(_frames_at(file, times)):

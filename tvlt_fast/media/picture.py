@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import av
@@ -13,6 +14,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from . import colour
 from .container import Container
 from .images import over_white
+from .regions import Region, painted
 
 MAX_ASPECT = 64
 # swscale widens its bicubic filter when shrinking, so this is antialiased.
@@ -79,8 +81,9 @@ def is_plain(file: Container, frame: Any) -> bool:
 
 
 class Framing:
-    def __init__(self, file: Container, canvas: Canvas) -> None:
+    def __init__(self, file: Container, canvas: Canvas, regions: Sequence[Region] = ()) -> None:
         self._file = file
+        self._regions = regions
         self._canvas = canvas
         self._scaler = VideoReformatter()
         self._converter = VideoReformatter()
@@ -98,6 +101,8 @@ class Framing:
         rgb = self._scaler.reformat(frame, width, height, pixels, interpolation=_FILTER, threads=1).to_ndarray()
         if is_mapped:
             rgb = colour.to_sdr(rgb, transfer, primaries)
+        if self._regions:
+            rgb = painted(rgb, self._regions)
         upright = self._orientation.apply(rgb.transpose(2, 0, 1))
         lines = upright.shape[1] - self._canvas.height
         columns = upright.shape[2] - self._canvas.width

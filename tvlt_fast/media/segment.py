@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from .clip import available, frame_times, require_audio, require_video
 from .container import Container
+from .frame_folder import FrameFolder
 from .frames import read_frames
 from .picture import SQUARE, Canvas
+from .regions import Region, read_regions
 from .sound import SAMPLE_RATE, read_waveform
 
 MAX_HOURS = 24
@@ -35,30 +38,38 @@ class Segment:
     end: float | None = None
     stored: Stored | None = None
     allow_audio_file: bool = False  # `video` may then be sound with no picture
+    frame_rate: float | None = None  # given if `video` is a folder of frames
+    boxes_file: str | None = None
+    drawn_boxes: Sequence[str] = ()  # a name for each of that file's boxes; those with an empty one are not painted
 
 
 class OpenSegment:
     """Each file is opened once, for both picture and sound. `start` and `end` bound the part that decodes."""
 
     has_picture = True
+    folder: FrameFolder | None = None  # `picture` is then its first frame
+    regions: Sequence[Region] = ()
 
     def __init__(self, segment: Segment) -> None:
         self._stored = stored = segment.stored
+        if segment.frame_rate:
+            self.folder = FrameFolder(segment.video, segment.frame_rate)
+        if segment.boxes_file:
+            self.regions = read_regions(segment.boxes_file, segment.drawn_boxes)
         with contextlib.ExitStack() as files:
-            self.picture = files.enter_context(
-                Container(segment.video, (stored.offset, stored.size) if stored else None)
-            )
+            path = self.folder.path_of(0) if self.folder else segment.video
+            self.picture = files.enter_context(Container(path, (stored.offset, stored.size) if stored else None))
             if segment.allow_audio_file and self.picture.audio and not self.picture.video:
                 self.has_picture = False
             else:
                 require_video(self.picture)
-            self.is_still = stored.frame_period == 0 if stored else self.picture.is_still
+            self.is_still = stored.frame_period == 0 if stored else self.picture.is_still and not self.folder
             self.sound = self.picture if self.picture.audio else None
             spans = []
             if stored:
                 spans.append((segment.start, segment.end or stored.seconds))
             elif not self.is_still:
-                spans.append(available(self.picture, segment.start, segment.end, True))
+                spans.append(available(self.folder or self.picture, segment.start, segment.end, True))
             if segment.audio:
                 self.sound = files.enter_context(Container(segment.audio))
                 require_audio(self.sound)
@@ -97,8 +108,10 @@ class OpenSegment:
         return self._stored.frame_period if self._stored else 0.0
 
     def frames(self, times: list[float], canvas: Canvas = SQUARE) -> np.ndarray:
+        if self.folder:
+            return self.folder.frames(times, canvas, self.regions)
         with self.picture.reporting():
-            return read_frames(self.picture, times, canvas)
+            return read_frames(self.picture, times, canvas, self.regions)
 
     def waveform(self, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray | None:
         if self.sound is None:
