@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...errors import DataError
 from ..manifest import Manifest
-from . import kinetics, mosei, pretraining, retrieval, vqa
+from . import kinetics, mosei, pretraining, retrieval, tvqa, vcr, vqa
 
 # Each is recognised by any one of its marks.
 READERS = {
@@ -18,6 +18,7 @@ READERS = {
     "CrossTask": (("tasks_primary.txt",), retrieval.read_crosstask),
     "CMU-MOSEI": (("labels/label_file_*.csv", "labels_emotion/label_file_*.csv"), mosei.read),
     "VQA": (("*OpenEnded_mscoco_*_questions.json",), vqa.read_official),
+    "TVQA": (tuple(tvqa.TABLES), tvqa.read),
 }
 
 
@@ -26,6 +27,7 @@ def read(folder: Path) -> Manifest | None:
     found = [
         (name, reader) for name, (marks, reader) in READERS.items() if any(any(folder.glob(each)) for each in marks)
     ]
+    found += [("VCR", vcr.read)] * bool(vcr.tables_in(folder))  # first, as its tables would pass for VQA's
     found += [("VQA", vqa.read_authors)] * vqa.is_authors(folder)
     found += [("Places audio captions", retrieval.read_places)] * retrieval.is_places(folder)
     found += [("Kinetics", kinetics.read)] * bool(kinetics.tables_in(folder))

@@ -1,5 +1,6 @@
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,17 @@ def read_json(path: Path, **options: Any) -> Any:
 
 def lines_of(path: Path) -> list[str]:
     return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+
+
+def json_lines(path: Path) -> Iterator[Any]:
+    """One at a time, as the file may be large."""
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except ValueError as error:
+                raise ValueError(f"{path.name}, line {number}: {error}") from error
 
 
 def videos_by_id(folder: Path, below: str) -> dict[str, str]:

@@ -1,13 +1,12 @@
 """VQA v1 and v2, as published and as the authors lay them out. Spoken questions are audios/<question_id>.mp3."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from .common import lines_of, read_json, table_of
+from .common import json_lines, read_json, table_of
 
 _AUTHORS_SPLITS = {"train": ("train", "train2014"), "dev": ("val", "val2014"), "test": ("test", "test2015")}
 
@@ -24,7 +23,7 @@ def read_authors(folder: Path) -> pa.Table:
     rows = []
     for name, (split, images) in _AUTHORS_SPLITS.items():
         path = folder / f"{name}.jsonl"
-        for entry in map(json.loads, lines_of(path) if path.exists() else []):
+        for entry in json_lines(path) if path.exists() else []:
             named = re.search(r"(train|val|test)201\d", str(entry["img_id"]))  # a training list may hold val2014 too
             scores = entry.get("label")
             answer = None if scores is None else [{"answer": text, "score": float(scores[text])} for text in scores]
