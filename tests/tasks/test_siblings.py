@@ -13,7 +13,7 @@ from hypothesis import given
 from tests.kernels.support import DEVICE, HAS_GPU, seeds
 from tests.media.support import write_video
 from tests.tasks.support import CPU, clips_of, rows_of, task_of, train, write_manifest
-from tests.train.support import cli, finish, flags, metrics, start
+from tests.train.support import finish, flags, metrics, start
 from tvlt_fast.batch import ClipInfo
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.models.merlot.model import AttentionReceived
@@ -222,7 +222,8 @@ destroy()
 """
 
 
-def test_two_ranks_give_the_update_of_one(clips, tmp_path):
+@pytest.mark.parametrize("micro_batch", [0, 1], ids=["whole", "cached"])
+def test_two_ranks_give_the_update_of_one(clips, tmp_path, micro_batch):
     """One rank has two clips and the other one, which is sometimes without sound."""
     mute = [
         row | {"video": write_video(tmp_path / f"{at}.mp4", 1, audio=None)} for at, row in enumerate(rows_of(clips)[:3])
@@ -234,18 +235,14 @@ def test_two_ranks_give_the_update_of_one(clips, tmp_path):
         "adam_epsilon": 1e-3,
     }
     (script := tmp_path / "train_all.py").write_text(TRAIN_ALL)
-    finish(start([tmp_path / "two", *flags(**fields, workers=0, device="cpu")], ranks=2, program=[script]))
+    arguments = flags(**fields, micro_batch=micro_batch, workers=0, device="cpu")
+    finish(start([tmp_path / "two", *arguments], ranks=2, program=[script]))
     for name in ("vatt", "merlot", "reserve"):
         one, two = train(f"{name}-tiny", run=tmp_path / "one" / name, **fields), tmp_path / "two" / name
         assert [row["loss"] for row in metrics(two)] == pytest.approx([row["loss"] for row in metrics(one)], rel=1e-3)
         torch.testing.assert_close(
             *(MODELS[name].from_pretrained(each).state_dict() for each in (one, two)), atol=2e-4, rtol=1e-3
         )
-
-
-def test_contrastive_recipes_refuse_accumulation(clips, tmp_path):
-    refused = cli("train", "vatt-tiny", *flags(data=clips, out=tmp_path, micro_batch=4), status=1)
-    assert "each GPU must hold 16 at once, not micro_batch 4" in refused.stderr
 
 
 def test_a_bad_step_leaves_the_batch_norms_as_they_were():

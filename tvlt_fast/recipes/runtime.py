@@ -21,13 +21,13 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
 
 
-def micro_batch_for(recipe: Recipe, task: Task, device: torch.device) -> int:
+def micro_batch_for(recipe: Recipe, task: Task, device: torch.device, default: int = DEFAULT_MICRO_BATCH) -> int:
     if recipe.training.micro_batch or device.type != "cuda":
-        return recipe.training.micro_batch or DEFAULT_MICRO_BATCH
+        return recipe.training.micro_batch or default
     try:
         return int(micro_batch_file(recipe, task, device).read_text())
     except (OSError, ValueError):
-        return DEFAULT_MICRO_BATCH
+        return default
 
 
 def micro_batch_file(recipe: Recipe, task: Task, device: torch.device) -> Path:

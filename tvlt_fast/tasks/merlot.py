@@ -23,7 +23,7 @@ from .guided_masks import choose_masked, count_masked
 from .masks import corrupt
 from .prompts import merlot_ids
 from .segmented import check_groups
-from .task import Evaluation, Evaluator, Objective, Rows, Task, TaskSpec, gather_means
+from .task import ContrastiveObjective, Evaluation, Evaluator, Features, Rows, Task, TaskSpec, gather_means
 
 TEMPERATURE = 0.05
 EASY_PAIR = 0.01  # the weight of a pair whose two frames still carry their true indices
@@ -45,8 +45,8 @@ class MerlotSettings(Settings):
         )
 
 
-class MerlotObjective(Objective):
-    contrasts_clips = True
+class MerlotObjective(ContrastiveObjective):
+    activation_factor = 0.35
 
     def __init__(self, model: Merlot, settings: MerlotSettings, segments: int) -> None:
         self.model = model
@@ -85,17 +85,28 @@ class MerlotObjective(Objective):
         groups = self.segments // self.settings.group_size
         return [clip.random(f"{purpose} {group}") for clip in clips for group in range(groups)]
 
-    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+    def features(self, batch: Batch) -> Features:
+        return self._encode_apart(batch, self._transcript(batch))[0]
+
+    def contrast(self, features: Features, ranks: Ranks) -> dict[str, Tensor]:
+        return {"contrast_loss": info_nce(features["said"], features["shown"], 1 / TEMPERATURE, ranks)}
+
+    def _encode_apart(self, batch: Batch, text: Text) -> tuple[Features, Tensor, Tensor, Tensor]:
+        """The features, the frame encoder's two results, and the attention that each word received."""
+        model = self.model
+        cls_states, grid = model.frame_encoder(batch.own_video().flatten(0, 1))
+        segment_states, attention = model.read_alone(text)
+        spoken = ops.to_device(self._spoken_segments(text), batch.video.device)
+        said = model.text_head(segment_states.index_select(0, spoken))
+        shown = model.frame_head(cls_states[:, 1].index_select(0, spoken))
+        return {"said": said, "shown": shown}, cls_states, grid, attention
+
+    def encode(self, batch: Batch) -> tuple[Features, dict[str, Tensor]]:
         model = self.model
         text = self._transcript(batch)
         groups = self._groups(text)
         device = batch.video.device
-        cls_states, grid = model.frame_encoder(batch.own_video().flatten(0, 1))
-        segment_states, attention = model.read_alone(text)
-        spoken = ops.to_device(self._spoken_segments(text), device)
-        said = segment_states.index_select(0, spoken)
-        shown = cls_states[:, 1].index_select(0, spoken)
-        contrast = info_nce(model.text_head(said), model.frame_head(shown), 1 / TEMPERATURE, ranks)
+        features, cls_states, grid, attention = self._encode_apart(batch, text)
 
         ids, corrupted, masked = self._masked_words(groups, attention, batch.clips)
         indices = torch.from_numpy(np.stack([self._shuffled(rng) for rng in self._rngs(batch.clips, "order")]))
@@ -107,9 +118,8 @@ class MerlotObjective(Objective):
         weights = ops.to_device(torch.where(is_shuffled[:, None] | is_shuffled[..., None], 1.0, EASY_PAIR), device)
         text_to_frame = ordering.pair_losses(ordering.pair_logits(model.text_frame_head, segments, frames))
         frame_to_frame = ordering.pair_losses(ordering.pair_logits(model.frame_frame_head, frames, frames))
-        return {
+        return features, {
             "word_loss": F.cross_entropy(logits, ids.index_select(0, masked), reduction="sum"),
-            "contrast_loss": contrast,
             "order_loss": (weights * (text_to_frame + frame_to_frame)).sum(),
         }
 

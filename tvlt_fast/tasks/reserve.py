@@ -19,7 +19,7 @@ from .contrast import check_weights, info_nce
 from .prompts import mel_thirds
 from .reserve_sequences import SpanPlan, SpanPlanner, SpanSettings
 from .segmented import check_groups
-from .task import Objective, Task, TaskSpec
+from .task import ContrastiveObjective, Features, Task, TaskSpec
 
 TERMS = {"frame_loss": FRAME_QUERY, "audio_loss": MASK_AUDIO, "text_loss": MASK}  # in the order of the learned scales
 MAX_SCALE = 100
@@ -37,8 +37,8 @@ class ReserveSettings(SpanSettings):
         check_weights(frame_weight=self.frame_weight, text_weight=self.text_weight, **of_sound)
 
 
-class SpanContrast(Objective):
-    contrasts_clips = True
+class SpanContrast(ContrastiveObjective):
+    activation_factor = 0.37
 
     def __init__(self, model: Reserve, settings: ReserveSettings, segments: int) -> None:
         self.model = model
@@ -51,7 +51,7 @@ class SpanContrast(Objective):
         }
         if settings.sound_as == "none":
             del self.loss_weights["audio_loss"]
-        self._counted: tuple[list[ClipInfo], SpanPlan] | None = None  # kept from `counts` for `losses`
+        self._counted: tuple[list[ClipInfo], SpanPlan] | None = None  # kept from `counts` for `encode`
 
     def counts(self, batch: Batch) -> dict[str, int]:
         plan = self._plan(batch.clips)
@@ -59,7 +59,7 @@ class SpanContrast(Objective):
         kinds, targets = _read_tokens(plan)
         return {term: int(((kinds == TERMS[term]) & (targets >= 0)).sum()) for term in self.loss_weights}
 
-    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+    def encode(self, batch: Batch) -> tuple[Features, dict[str, Tensor]]:
         model = self.model
         counted = self._counted
         self._counted = None
@@ -67,23 +67,30 @@ class SpanContrast(Objective):
         frames, frame_tokens = model.encode_frames(batch.own_video())
         kinds, targets = _read_tokens(plan)
         answers = {"frame_loss": frames}
-        negatives = {}
+        features = {}
         audio_tokens = None
         if "audio_loss" in self.loss_weights:
             sounds, audio_tokens = model.encode_audio(mel_thirds(batch, self.segments, model.config.audio_frames))
             heard = torch.tensor([clip.samples > 0 for clip in batch.clips]).repeat_interleave(THIRDS * self.segments)
             unasked = heard.index_fill(0, targets[kinds == MASK_AUDIO], False).nonzero()[:, 0]
             answers["audio_loss"] = sounds
-            negatives["audio_loss"] = _rows(sounds, unasked)
+            features["audio_loss/negatives"] = _rows(sounds, unasked)
         guesses = model.head(model.encode_jointly(plan.sequences, frame_tokens, audio_tokens))
         answers["text_loss"] = model.encode_spans(plan.spans)
 
-        scales = dict(zip(TERMS, model.log_scales.clamp(max=math.log(MAX_SCALE)).exp(), strict=True))
-        losses = {}
         for term, answer in answers.items():
             asked = ((kinds == TERMS[term]) & (targets >= 0)).nonzero()[:, 0]
-            wanted = _rows(answer, targets[asked])
-            losses[term] = info_nce(_rows(guesses, asked), wanted, scales[term], ranks, negatives.get(term))
+            features[f"{term}/guesses"] = _rows(guesses, asked)
+            features[f"{term}/answers"] = _rows(answer, targets[asked])
+        return features, {}
+
+    def contrast(self, features: Features, ranks: Ranks) -> dict[str, Tensor]:
+        scales = dict(zip(TERMS, self.model.log_scales.clamp(max=math.log(MAX_SCALE)).exp(), strict=True))
+        losses = {}
+        for term in self.loss_weights:
+            negatives = features.get(f"{term}/negatives")
+            guesses = features[f"{term}/guesses"]
+            losses[term] = info_nce(guesses, features[f"{term}/answers"], scales[term], ranks, negatives)
         return losses
 
     def _plan(self, clips: list[ClipInfo]) -> SpanPlan:

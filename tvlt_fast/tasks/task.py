@@ -17,6 +17,7 @@ from .ranking import Ranker
 # One forward pass, giving sums by term. Its backward runs before the next begins, which lowers peak memory.
 Pass = Callable[[], dict[str, Tensor]]
 Answer = dict[str, Any]
+Features = dict[str, Tensor]  # rows in the clips' order, so that those of two batches can be concatenated
 
 
 class Rows(Protocol):
@@ -60,6 +61,31 @@ class Objective:
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         """uint8 [3, height, width] pictures that show how the model is doing."""
         return {}
+
+
+class ContrastiveObjective(Objective):
+    """One whose clips meet only in `contrast`, so that the trainer can accumulate it by gradient caching."""
+
+    contrasts_clips = True
+    # About how many bytes of bf16 activations a clip takes, over its pixels times the model's width and depth.
+    activation_factor: float
+
+    def encode(self, batch: Batch) -> tuple[Features, dict[str, Tensor]]:
+        """The features, and the sums of any terms that contrast nothing. No clip may affect another's."""
+        raise NotImplementedError(f"{type(self).__name__} must define encode")
+
+    def features(self, batch: Batch) -> Features:
+        """Those of `encode`. An override may skip its later work, but must draw the same dropout until then."""
+        return self.encode(batch)[0]
+
+    def contrast(self, features: Features, ranks: Ranks) -> dict[str, Tensor]:
+        """The other terms' sums, from all of this rank's features. It runs once a step, so batch norms belong here."""
+        raise NotImplementedError(f"{type(self).__name__} must define contrast")
+
+    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+        features, sums = self.encode(batch)
+        sums |= self.contrast(features, ranks)
+        return {term: sums[term] for term in self.loss_weights}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +148,11 @@ class Task:
     @property
     def contrasts_clips(self) -> bool:
         return any(objective.contrasts_clips for objective in self.objectives)
+
+    @property
+    def can_cache_gradients(self) -> bool:
+        contrasting = [objective for objective in self.objectives if objective.contrasts_clips]
+        return bool(contrasting) and all(isinstance(objective, ContrastiveObjective) for objective in contrasting)
 
     @property
     def counts_every_clip(self) -> bool:

@@ -16,7 +16,7 @@ from .contrast import check_weights, l2_normalize, mil_nce
 from .inputs import embed_clips
 from .masks import drop_tokens
 from .retrieval import RecallEvaluator
-from .task import Objective, Task, TaskSpec
+from .task import ContrastiveObjective, Features, Task, TaskSpec
 
 TEMPERATURE = 0.07
 
@@ -33,8 +33,8 @@ class VattSettings(Settings):
         check_weights(audio_weight=self.audio_weight, text_weight=self.text_weight)
 
 
-class VattContrast(Objective):
-    contrasts_clips = True
+class VattContrast(ContrastiveObjective):
+    activation_factor = 0.035
 
     def __init__(self, model: Vatt, settings: VattSettings) -> None:
         self.model = model
@@ -47,23 +47,28 @@ class VattContrast(Objective):
             "text_loss": sum(bool(self._sentences(clip)) for clip in batch.clips),
         }
 
-    def losses(self, batch: Batch, ranks: Ranks) -> dict[str, Tensor]:
+    def encode(self, batch: Batch) -> tuple[Features, dict[str, Tensor]]:
         model = self.model
         clips = batch.clips
         tubelets = model.tubelets(batch.own_video(), batch.frame_counts[: len(clips)])
         states = model.encode_video(self._kept(tubelets, clips, "video"))
-        # The heads see every rank's clips, so their batch norms are synchronised.
-        states, first = ranks.all_gather(states.float())
-        fine, coarse = _common_spaces(model, states)
-        heard = torch.tensor([place for place, clip in enumerate(clips) if clip.samples], dtype=torch.int64)
+        is_heard = torch.tensor([clip.samples > 0 for clip in clips])
         patches = model.audio_patches(batch.waveforms, [clip.samples for clip in clips])
-        audio = model.encode_audio(self._kept(patches, clips, "audio").of_clips(heard))
+        audio = model.encode_audio(self._kept(patches, clips, "audio").of_clips(is_heard.nonzero()[:, 0]))
         sentences = [self._sentences(clip) for clip in clips]
         text = _encode_text(model, [sentence for own in sentences for sentence in own])
-        described = torch.repeat_interleave(torch.tensor([len(own) for own in sentences]))
+        counts = torch.tensor([len(own) for own in sentences])
+        return {"video": states, "audio": audio, "is_heard": is_heard, "text": text, "sentence_counts": counts}, {}
+
+    def contrast(self, features: Features, ranks: Ranks) -> dict[str, Tensor]:
+        # The heads see all the step's clips at once, so their batch norms are synchronised.
+        states, first = ranks.all_gather(features["video"].float())
+        fine, coarse = _common_spaces(self.model, states)
+        heard = features["is_heard"].nonzero()[:, 0]
+        described = torch.repeat_interleave(features["sentence_counts"])
         return {
-            "audio_loss": mil_nce(fine, audio, heard, 1 / TEMPERATURE, ranks, first),
-            "text_loss": mil_nce(coarse, text, described, 1 / TEMPERATURE, ranks, first),
+            "audio_loss": mil_nce(fine, features["audio"], heard, 1 / TEMPERATURE, ranks, first),
+            "text_loss": mil_nce(coarse, features["text"], described, 1 / TEMPERATURE, ranks, first),
         }
 
     def _sentences(self, clip: ClipInfo) -> list[str]:

@@ -23,6 +23,7 @@ HELD_WHOLE = 32  # clips; a step of no more is decoded before it starts
 class Feed:
     """The counts are needed before the first micro-batch. A large step takes them from the files' headers, read a
     step or two ahead, so that its clips are never all in memory. Neither micro-batches nor ranks change them.
+    Gradient caching counts in its first pass instead, and a large step is read again for its second.
     """
 
     def __init__(
@@ -32,16 +33,20 @@ class Feed:
         self._settings = settings = recipe.training
         self._ranks = ranks
         self._micro_batch = training_micro_batch(recipe, task, ranks)
-        self._holds_step = task.contrasts_clips or settings.batch <= HELD_WHOLE
+        self.caches_gradients = False
+        if task.can_cache_gradients:  # the ranks' shares and cards may differ, and they must all take one path
+            self.caches_gradients = any(ranks.gather(len(self._spans(0, self._micro_batch)) > 1))
+        self._holds_step = settings.batch <= HELD_WHOLE or (task.contrasts_clips and not self.caches_gradients)
+        reads = 2 if self.caches_gradients and not self._holds_step else 1
         workers = ranks.loader_workers(settings.workers)
         steps = range(first_step, settings.steps)
         load = functools.partial(
             load_batches, rows, settings=recipe.clips, needs=task.needs, seed=settings.seed, training=True
         )
-        spans = (span for step in steps for span in self._spans(step, self._micro_batch))
+        spans = (span for step in steps for span in reads * self._spans(step, self._micro_batch))
         self._batches = load(spans, workers=workers, device=ranks.device, decoder=decoder)
         self._headers: Generator[Batch, None, None] | None = None
-        if not (self._holds_step or task.counts_every_clip):
+        if not (self._holds_step or self.caches_gradients or task.counts_every_clip):
             header_workers = -(-workers // 4)
             # One job a worker makes a step, and each worker runs two jobs ahead.
             self._headers_a_job = -(-settings.batch // (ranks.world_size * max(header_workers, 1)))
@@ -64,6 +69,15 @@ class Feed:
             return torch.full([len(self._task.loss_weights)], sum(map(len, spans)), dtype=torch.float64), batches
         headers = itertools.islice(self._headers, len(self._spans(0, self._headers_a_job)))
         return self._task.count_terms(headers), batches
+
+    def next_step_twice(self) -> tuple[Iterator[Batch], Iterator[Batch]]:
+        """This rank's micro-batches for each pass of gradient caching. The first must be used up first."""
+        count = len(self._spans(0, self._micro_batch))
+        first = itertools.islice(self._batches, count)
+        if self._holds_step:
+            held = list(first)
+            return iter(held), iter(held)
+        return first, itertools.islice(self._batches, count)
 
     def close(self) -> None:
         self._batches.close()

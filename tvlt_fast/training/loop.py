@@ -86,7 +86,10 @@ class Loop:
         while self.step < self.settings.steps:
             saves = self._saves_at(self.step + 1)
             logs = saves or (self.step + 1) % self.settings.log_every == 0 or self.step == 0
-            counts = self._train_step(logs)
+            counts = self._cached_gradients() if self.feed.caches_gradients else self._accumulated_gradients(logs)
+            self.trainer.finish(self.step)
+            self.step += 1
+            self.meter.steps += 1
             row: Row = {"step": self.step, "steps": self.settings.steps, "metric": self.task.evaluator.metric}
             if logs:
                 row |= self._log(counts)
@@ -101,38 +104,63 @@ class Loop:
     def _saves_at(self, step: int) -> bool:
         return step % self.settings.save_every == 0 or step == self.settings.steps
 
-    def _train_step(self, logs: bool) -> Tensor:
+    def _accumulated_gradients(self, logs: bool) -> Tensor:
         """Returns the counts that the step's sums are over, if it `logs`."""
         with self.signals.interruptible():
             with self.meter.waiting_for_data():
                 own_counts, batches = self.feed.next_step()
             counts = self.trainer.begin(own_counts)
-        seeds = np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank])
-        seed_generators(int(seeds.generate_state(1)[0]), self.ranks.device)  # dropout repeats in a resumed run
+        self._seed_step()
         recounts = logs and self.feed.counts_from_headers
         decoded_counts = self.task.count_terms([])
 
         def noted_batches() -> Iterator[Batch]:
-            for batch in self.meter.waiting_for(batches):
-                self.signals.check()
+            for batch in self._waiting_for(batches):
                 self.recorder.unreadable.note(batch)
                 if recounts:
                     decoded_counts.add_(self.task.count_terms([batch]))
                 yield batch
 
-        with self._until_the_ranks_meet():
+        with self._until_the_ranks_meet(exchanges=self.task.contrasts_clips):
             self.trainer.accumulate(noted_batches(), counts)
-        self.trainer.finish(self.step)
-        self.step += 1
-        self.meter.steps += 1
         return self.ranks.sum_(decoded_counts) if recounts else counts
 
+    def _cached_gradients(self) -> Tensor:
+        """Returns the counts that the step's sums are over."""
+
+        def noted(batches: Iterator[Batch]) -> Iterator[Batch]:
+            for batch in self._waiting_for(batches):
+                self.recorder.unreadable.note(batch)
+                yield batch
+
+        with self.signals.interruptible():
+            with self.meter.waiting_for_data():
+                first, second = self.feed.next_step_twice()
+            self._seed_step()
+            cache = self.trainer.cache_features(noted(first))
+            counts = self.trainer.begin(cache.counts)
+        with self._until_the_ranks_meet(exchanges=True):
+            self.trainer.contrast(cache, counts)
+        with self._until_the_ranks_meet(exchanges=False):
+            self.trainer.replay(cache, self._waiting_for(second), counts)
+        return counts
+
+    def _seed_step(self) -> None:
+        """So that dropout repeats in a resumed run."""
+        seeds = np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank])
+        seed_generators(int(seeds.generate_state(1)[0]), self.ranks.device)
+
+    def _waiting_for(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in self.meter.waiting_for(batches):
+            self.signals.check()
+            yield batch
+
     @contextlib.contextmanager
-    def _until_the_ranks_meet(self) -> Iterator[None]:
+    def _until_the_ranks_meet(self, exchanges: bool) -> Iterator[None]:
         """A GPU waits for ever in an exchange that another rank has left, and then cannot be saved from.
-        So the hosts first agree that none will leave. A contrastive task's exchanges begin in its passes.
+        So the hosts first agree that none will leave: before work that `exchanges`, and else after it.
         """
-        if self.task.contrasts_clips and self.ranks.world_size > 1:
+        if exchanges and self.ranks.world_size > 1:
             self.ranks.barrier()
             yield
             return

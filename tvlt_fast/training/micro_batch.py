@@ -12,14 +12,18 @@ from ..batch import Cells
 from ..errors import OutOfMemory, SettingError
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
-from ..recipes.runtime import micro_batch_file, micro_batch_for
+from ..recipes.runtime import DEFAULT_MICRO_BATCH, micro_batch_file, micro_batch_for
 from ..tasks import Task
+from ..tasks.task import ContrastiveObjective
 from .process import limit_host_threads
 from .step import Trainer
 from .synthetic import full_batch
 
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 USABLE_MEMORY = 0.85  # the rest is for fragmentation, decoding and communication
+ESTIMATED_MEMORY = 0.7  # the share that an estimate may fill
+CPU_MEMORY = 16 * 2**30  # what training on a CPU is taken to have
+PARAMETER_BYTES = 24  # a weight, its gradient, two moments, and the step's working copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,10 @@ def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     share = -(-recipe.training.batch // ranks.world_size)
     if recipe.training.batch < 2:
         raise SettingError(f"{recipe.task_name} contrasts clips, so batch must be 2 or more")
+    if task.can_cache_gradients:
+        is_gpu = ranks.device.type == "cuda"
+        memory = torch.cuda.get_device_properties(ranks.device).total_memory if is_gpu else CPU_MEMORY
+        return micro_batch_for(recipe, task, ranks.device, estimate_micro_batch(recipe, task, memory))
     if 0 < asked < share:
         raise SettingError(
             f"{recipe.task_name} contrasts all the clips of a step, so it cannot accumulate: each GPU must hold "
@@ -44,16 +52,29 @@ def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     return share
 
 
+def estimate_micro_batch(recipe: Recipe, task: Task, memory: int) -> int:
+    """For a contrastive task that was not tuned, whose clips can take gigabytes each. `memory` is in bytes."""
+    clips = recipe.clips
+    config = task.model.config
+    factor = sum(part.activation_factor for part in task.objectives if isinstance(part, ContrastiveObjective))
+    clip_bytes = factor * clips.num_frames * clips.frame_height * clips.frame_width * config.width * config.depth
+    if recipe.training.precision == "fp32":
+        clip_bytes *= 2
+    free = memory - PARAMETER_BYTES * sum(param.numel() for param in task.model.parameters())
+    return min(max(int(ESTIMATED_MEMORY * free / clip_bytes), 1), DEFAULT_MICRO_BATCH)
+
+
 def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells) -> Iterator[Timing]:
     """Full clips labelled as `example`, in ever larger micro-batches while they fit. This changes the weights."""
     limit_host_threads(device)
     trainer = Trainer(task, recipe.training, Ranks(device))
     numbers = itertools.count()
     limit = USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+    warm_up = 2 if task.can_cache_gradients else 1  # micro-batches; a lone clip has nothing to contrast with
     for size in (size for size in SIZES if size <= recipe.training.batch):
         batch = full_batch(recipe.clips, size, device, example)
         try:
-            trainer.train_step(next(numbers), [batch])
+            trainer.train_step(next(numbers), [batch] * warm_up)
             torch.cuda.reset_peak_memory_stats(device)
             torch.cuda.synchronize(device)
             began = time.perf_counter()

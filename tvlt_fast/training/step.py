@@ -1,6 +1,8 @@
 """One optimizer step. The host never waits for the device in here."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +16,14 @@ from ..ranks import Ranks
 from ..recipes.runtime import autocast
 from ..recipes.training_settings import TrainSettings
 from ..tasks import Task
+from ..tasks.task import Pass
 from .augment import augmented
+from .gradient_cache import GradientCache
 from .optimizer import build_optimizer, freeze_encoder, is_of_head
 
 ALIGNMENT = 64  # elements, for vector loads
+
+logger = logging.getLogger("tvlt_fast")
 
 
 class Trainer:
@@ -49,8 +55,14 @@ class Trainer:
 
     def train_step(self, step: int, batches: Sequence[Batch]) -> Tensor:
         """A whole step on batches in hand. Returns the counts that `sums` is over."""
-        counts = self.begin(self.task.count_terms(batches))
-        self.accumulate(batches, counts)
+        if len(batches) > 1 and self.task.can_cache_gradients:
+            cache = self.cache_features(batches)
+            counts = self.begin(cache.counts)
+            self.contrast(cache, counts)
+            self.replay(cache, batches, counts)
+        else:
+            counts = self.begin(self.task.count_terms(batches))
+            self.accumulate(batches, counts)
         self.finish(step)
         return counts
 
@@ -58,39 +70,102 @@ class Trainer:
         """From this rank's counts to the step's, by which each micro-batch's sums are divided."""
         self._buffer.zero_()
         self._statistics = [(buffer, buffer.clone()) for buffer in self.task.model.buffers()]
+        self._set_modes()
+        return self.ranks.sum_(own_counts)
+
+    def _set_modes(self) -> None:
         if self.settings.freeze_encoder:  # it then gives the features that it will give in inference
             for name, module in self.task.model.named_children():
                 module.train(is_of_head(name))
-        return self.ranks.sum_(own_counts)
 
     def accumulate(self, batches: Iterable[Batch], counts: Tensor) -> None:
         """Gradient accumulation over the step's micro-batches, which are taken one at a time."""
+        scales = self._scales(counts)
         with ops.fused_gradient_accumulation(), self._flops.counting():
             for batch in batches:
-                try:
-                    self._forward_backward(batch, counts)
-                except torch.OutOfMemoryError as error:
-                    flag = "--batch" if self.task.contrasts_clips else "--micro-batch, which leaves the result as it is"
-                    raise OutOfMemory(
-                        f"the GPU ran out of memory with {len(batch.clips)} clips at once. Lower {flag}, "
-                        "or pass --recompute"
-                    ) from error
+                with self._holding(batch) as on_device:
+                    self._run_passes(self.task.passes(on_device, self.ranks), scales)
 
-    def _forward_backward(self, batch: Batch, counts: Tensor) -> None:
-        places = {term: place for place, term in enumerate(self.task.loss_weights)}
-        # A term that the step was not expected to have gets no gradient.
+    def cache_features(self, batches: Iterable[Batch]) -> GradientCache:
+        """Gradient caching's first pass, which also counts the terms, and so comes before `begin`."""
+        self._set_modes()
+        cache = GradientCache(self.task, self.ranks.device)
+        for batch in batches:
+            with self._holding(batch) as on_device, self._autocast():
+                cache.add(on_device)
+        return cache
+
+    def contrast(self, cache: GradientCache, counts: Tensor) -> None:
+        """Give the cached features their gradients. Of gradient caching, only this exchanges with other ranks."""
+        scales = self._scales(counts)
+        try:
+            for number, objective in enumerate(cache.objectives):
+                with self._autocast():
+                    sums = objective.contrast(cache.joined(number), self.ranks)
+                self._backward(sums, scales)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory("the GPU ran out of memory for the features of a whole step. Lower --batch") from error
+
+    def replay(self, cache: GradientCache, batches: Iterable[Batch], counts: Tensor) -> None:
+        """Gradient caching's second pass, over the same micro-batches."""
+        scales = self._scales(counts)
+        others = [objective for objective in self.task.objectives if not objective.contrasts_clips]
+        with ops.fused_gradient_accumulation(), self._flops.counting():
+            for batch in batches:
+                cached = cache.micro_batches.popleft()
+                if not cached.is_of(batch):
+                    logger.warning("Skipping a step, as one of its files changed or failed between its two reads")
+                    self.sums.fill_(torch.nan)  # so that every rank skips it
+                    continue
+                with self._holding(batch) as on_device:
+                    for number in range(len(cache.objectives)):
+                        with self._autocast():
+                            sums, cached_grads = cache.replay(cached, number, on_device)
+                        self._backward(sums, scales, cached_grads)
+                    for objective in others:
+                        self._run_passes(objective.passes(on_device, self.ranks), scales)
+
+    @contextlib.contextmanager
+    def _holding(self, batch: Batch) -> Iterator[Batch]:
+        """The batch on the device, augmented."""
+        try:
+            yield augmented(batch.to(self.ranks.device), self.settings)
+        except torch.OutOfMemoryError as error:
+            can_split = self.task.can_cache_gradients or not self.task.contrasts_clips
+            flag = "--micro-batch, which leaves the result as it is" if can_split else "--batch"
+            raise OutOfMemory(
+                f"the GPU ran out of memory with {len(batch.clips)} clips at once. Lower {flag}, or pass --recompute"
+            ) from error
+
+    def _autocast(self) -> contextlib.AbstractContextManager:
+        return autocast(self.settings.precision, self.ranks.device)
+
+    def _scales(self, counts: Tensor) -> dict[str, float]:
+        """A term that the step was not expected to have gets no gradient."""
         terms = zip(self.task.loss_weights.items(), counts.tolist(), strict=True)
-        scales = {term: weight / count if count else 0.0 for (term, weight), count in terms if weight}
-        batch = augmented(batch.to(self.ranks.device), self.settings)
-        for forward in self.task.passes(batch, self.ranks):
-            with autocast(self.settings.precision, self.ranks.device):
+        return {term: weight / count if count else 0.0 for (term, weight), count in terms if weight}
+
+    def _run_passes(self, passes: Iterable[Pass], scales: dict[str, float]) -> None:
+        for forward in passes:
+            with self._autocast():
                 sums = forward()
-            # A pass may only report, or reach nothing but frozen parameters.
-            losses = [total * scales[term] for term, total in sums.items() if term in scales and total.requires_grad]
-            if losses:
-                torch.stack(losses).sum().backward()
-            for term, total in sums.items():
-                self.sums[places[term]].add_(total.detach())
+            self._backward(sums, scales)
+
+    def _backward(
+        self, sums: dict[str, Tensor], scales: dict[str, float], cached_grads: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> None:
+        roots = [features for features, _grad in cached_grads]
+        grads: list[Tensor | None] = [grad for _features, grad in cached_grads]
+        # A pass may only report, or reach nothing but frozen parameters.
+        losses = [total * scales[term] for term, total in sums.items() if term in scales and total.requires_grad]
+        if losses:
+            roots.append(torch.stack(losses).sum())
+            grads.append(None)
+        if roots:
+            torch.autograd.backward(roots, grads)  # type: ignore[arg-type]
+        terms = list(self.task.loss_weights)
+        for term, total in sums.items():
+            self.sums[terms.index(term)].add_(total.detach())
 
     def finish(self, step: int) -> None:
         """Update the weights, unless any rank's loss or gradient is not finite."""

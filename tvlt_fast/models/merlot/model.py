@@ -123,6 +123,10 @@ class Merlot(Model):
             ids = self.tokenizer.ids() | {"<mask>": MASK, "<s>": START, "</s>": END}
             roberta.fill(self.state_dict(), source, shape, ids)
 
+    def set_activation_checkpointing(self, enabled: bool = True) -> None:
+        super().set_activation_checkpointing(enabled)
+        self.frame_encoder.resnet.activation_checkpointing = enabled
+
     def read_alone(self, text: Text) -> tuple[Tensor, Tensor]:
         """The text-only pass: each segment's first state, and the attention that each token received."""
         tokens, lengths = self.lone_words(text.look_up(self.words).tokens, text)

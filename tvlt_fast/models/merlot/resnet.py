@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..layers import is_plain
+
+STEM_LAYERS = 7  # three convolutions, each with its ReLU, and a pool
 
 
 class NormedConvolution(nn.Module):
@@ -43,7 +46,20 @@ class Bottleneck(nn.Module):
         return (branch + self.shortcut(self.pool(x))).relu_()
 
 
-def resnet(width: int, depths: Sequence[int]) -> nn.Sequential:
+class ResNet(nn.Sequential):
+    activation_checkpointing = False  # keep only the input of the stem and of each bottleneck
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.activation_checkpointing:
+            return super().forward(x)
+        layers = list(self)
+        stem = nn.Sequential(*layers[:STEM_LAYERS])
+        for block in (stem, *layers[STEM_LAYERS:]):
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+def resnet(width: int, depths: Sequence[int]) -> ResNet:
     """It gives 16 x `width` channels."""
     layers: list[nn.Module] = []
     for inputs, outputs, stride in ((3, width // 2, 2), (width // 2, width // 2, 1), (width // 2, width, 1)):
@@ -54,4 +70,4 @@ def resnet(width: int, depths: Sequence[int]) -> nn.Sequential:
         for number in range(depth):
             layers.append(Bottleneck(channels, width << stage, number == 0, number == 0 and stage > 0))
             channels = 4 * width << stage
-    return nn.Sequential(*layers)
+    return ResNet(*layers)
