@@ -222,16 +222,16 @@ destroy()
 """
 
 
-@pytest.mark.parametrize("micro_batch", [0, 1], ids=["whole", "cached"])
-def test_two_ranks_give_the_update_of_one(clips, tmp_path, micro_batch):
-    """One rank has two clips and the other one, which is sometimes without sound."""
+@pytest.mark.parametrize(("batch", "micro_batch"), [(3, 0), (7, 3)], ids=["whole", "cached"])
+def test_two_ranks_give_the_update_of_one(clips, tmp_path, batch, micro_batch):
+    """One rank has a clip more, sometimes without sound. When cached, only that rank has two micro-batches."""
     mute = [
         row | {"video": write_video(tmp_path / f"{at}.mp4", 1, audio=None)} for at, row in enumerate(rows_of(clips)[:3])
     ]
     fields = {
         "data": write_manifest(tmp_path / "m.csv", rows_of(clips)[3:6] + mute),
         "steps": 2,
-        "batch": 3,
+        "batch": batch,
         "adam_epsilon": 1e-3,
     }
     (script := tmp_path / "train_all.py").write_text(TRAIN_ALL)

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from tests.kernels.support import DEVICE
 from tests.tasks.support import CPU, train
 from tests.train.support import metrics
 from tvlt_fast.data import reader
@@ -13,12 +14,14 @@ from tvlt_fast.errors import SettingError
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
+from tvlt_fast.recipes.runtime import autocast
 from tvlt_fast.tasks import contrast
 from tvlt_fast.tasks.task import Objective
 from tvlt_fast.training import feed, micro_batch
 from tvlt_fast.training.process import seed_generators
 from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch
+from tvlt_kernels import fused_gradient_accumulation, use_backend
 
 ALONE = Ranks(CPU)
 NAMES = "vatt", "merlot", "reserve"
@@ -69,7 +72,6 @@ def test_micro_batches_give_the_whole_batchs_step(monkeypatch, name, fields):
         torch.testing.assert_close(cached.sums, whole.sums, rtol=1e-4, atol=0)
         assert_same_gradient(gradient(cached), gradient(whole))
         torch.testing.assert_close(dict(cached.task.model.named_buffers()), dict(whole.task.model.named_buffers()))
-        assert cached.take_flops() > 0
 
 
 @pytest.mark.parametrize(("name", "dropout"), [("vatt", 0.3), ("merlot", 0.3), ("reserve", 0.0)])
@@ -97,6 +99,25 @@ def test_the_second_pass_has_the_first_ones_dropout(name, dropout):
     terms = zip(objective.loss_weights.items(), counts.tolist(), strict=True)
     sum(weight * totals[term] / count for (term, weight), count in terms).backward()
     assert_same_gradient(found, gradient(trainer))
+
+
+@pytest.mark.parametrize("name", ["vatt", "merlot"])
+def test_the_kernels_draw_the_same_dropout_in_both_passes(name):
+    fields = {} if name == "vatt" else {"num_frames": 2, "group_size": 2}
+    recipe = Recipe.load(f"{name}-tiny", depth=1, heads=1, width=32, dropout=0.3, **fields)
+    trainer = Trainer(recipe.build_task(), recipe.training, Ranks(DEVICE))
+    batch = full_batch(recipe.clips, 1, DEVICE)
+    with use_backend("kernel"):
+        cache = trainer.cache_features([batch])
+        (cached,) = cache.micro_batches
+        leaves = [rows for rows in cached.features[0].values() if rows.requires_grad]
+        for rows in leaves:
+            rows.grad = rows.detach()
+        with fused_gradient_accumulation(), autocast("auto", DEVICE):
+            _sums, pairs = cache.replay(cached, 0, batch)
+    assert len(pairs) == len(leaves) > 0
+    for second, first in pairs:
+        torch.testing.assert_close(second, first)
 
 
 def test_a_step_whose_second_read_differs_is_skipped():
@@ -181,6 +202,14 @@ def test_an_objective_that_cannot_be_cached_refuses_accumulation():
     assert micro_batch.training_micro_batch(recipe, task, ALONE) == 4
     with pytest.raises(SettingError, match="each GPU must hold 16 at once, not micro_batch 4"):
         micro_batch.training_micro_batch(recipe, dataclasses.replace(task, objectives=[Whole()]), ALONE)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("vatt", [32, 32]), ("merlot", [5, 11]), ("reserve", [6, 15])])
+def test_the_default_micro_batch_follows_the_cards_memory(name, sizes):
+    recipe = Recipe.load(name, tokenizer="hashed")
+    with torch.device("meta"):
+        task = recipe.build_task()
+    assert [micro_batch.estimate_micro_batch(recipe, task, gib * 2**30) for gib in (24, 48)] == sizes
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -46,7 +46,7 @@ class MerlotSettings(Settings):
 
 
 class MerlotObjective(ContrastiveObjective):
-    activation_factor = 0.35
+    activation_factor = 0.28
 
     def __init__(self, model: Merlot, settings: MerlotSettings, segments: int) -> None:
         self.model = model

@@ -38,7 +38,7 @@ class ReserveSettings(SpanSettings):
 
 
 class SpanContrast(ContrastiveObjective):
-    activation_factor = 0.37
+    activation_factor = 0.22
 
     def __init__(self, model: Reserve, settings: ReserveSettings, segments: int) -> None:
         self.model = model

@@ -34,7 +34,7 @@ class VattSettings(Settings):
 
 
 class VattContrast(ContrastiveObjective):
-    activation_factor = 0.035
+    activation_factor = 0.025
 
     def __init__(self, model: Vatt, settings: VattSettings) -> None:
         self.model = model
