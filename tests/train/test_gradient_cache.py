@@ -101,6 +101,15 @@ def test_the_second_pass_has_the_first_ones_dropout(name, dropout):
     assert_same_gradient(found, gradient(trainer))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_cached_step_in_bf16_is_near_the_whole_one(name):
+    whole, batch = trainer_and_batch(name, precision="bf16")
+    cached, _batch = trainer_and_batch(name, precision="bf16")
+    whole.train_step(0, [batch])
+    cached.train_step(0, split(batch, 2))
+    assert torch.cosine_similarity(gradient(cached), gradient(whole), 0) > 0.99
+
+
 @pytest.mark.parametrize("name", ["vatt", "merlot"])
 def test_the_kernels_draw_the_same_dropout_in_both_passes(name):
     fields = {} if name == "vatt" else {"num_frames": 2, "group_size": 2}

@@ -98,12 +98,15 @@ def test_half_updated_weights_are_not_saved(clips, tmp_path, monkeypatch):
     assert (len(metrics(tmp_path)), saved_steps(tmp_path)) == (2, [])
 
 
-def test_a_dropped_step_leaves_no_trace_in_the_batch_norms(clips, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "backward"), [([], 2), (["--micro-batch", 8, "--dropout", 0.1], 6)], ids=["whole", "cached"]
+)
+def test_a_dropped_step_leaves_no_trace_in_the_batch_norms(clips, tmp_path, monkeypatch, options, backward):
     def arguments(run):
-        return "train", "vatt-tiny", "--data", clips, "--out", tmp_path / run, "--steps", 3, "--workers", 0
+        return "train", "vatt-tiny", "--data", clips, "--out", tmp_path / run, "--steps", 3, "--workers", 0, *options
 
     cli(*arguments("whole"))
-    on_call(monkeypatch, torch.Tensor, "backward", 2, terminate_and_hang)
+    on_call(monkeypatch, torch.Tensor, "backward", backward, terminate_and_hang)
     cli(*arguments("stopped"), status=143)
     cli(*arguments("stopped"))
     models = [MODELS["vatt"].from_pretrained(tmp_path / run).state_dict() for run in ("whole", "stopped")]

@@ -154,15 +154,12 @@ class Trainer:
     def _backward(
         self, sums: dict[str, Tensor], scales: dict[str, float], cached_grads: Sequence[tuple[Tensor, Tensor]] = ()
     ) -> None:
-        roots = [features for features, _grad in cached_grads]
-        grads: list[Tensor | None] = [grad for _features, grad in cached_grads]
         # A pass may only report, or reach nothing but frozen parameters.
         losses = [total * scales[term] for term, total in sums.items() if term in scales and total.requires_grad]
+        # The gradient of this product is the cached one.
+        losses += [(features * grad).sum(dtype=torch.float32) for features, grad in cached_grads]
         if losses:
-            roots.append(torch.stack(losses).sum())
-            grads.append(None)
-        if roots:
-            torch.autograd.backward(roots, grads)  # type: ignore[arg-type]
+            torch.stack(losses).sum().backward()
         terms = list(self.task.loss_weights)
         for term, total in sums.items():
             self.sums[terms.index(term)].add_(total.detach())
