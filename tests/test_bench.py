@@ -67,7 +67,8 @@ def test_the_results_page_is_drawn_from_the_committed_results(tmp_path):
     assert (tmp_path / "results.md").read_text() == (ROOT / "docs/results.md").read_text()
 
 
-def test_a_card_is_rehearsed_saved_resumed_and_reported(tmp_path, capsys):
+def test_a_card_is_rehearsed_saved_resumed_and_reported(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # under which pytest-benchmark times nothing
     rehearse = ["--tiny", f"--folder={tmp_path / 'cards'}", f"--copy-to={tmp_path / 'copy'}"]
     card.main([*rehearse, "check", "race", "--only=unmask"])
     card.main([*rehearse, "race", "targets", "--only=unmask"])

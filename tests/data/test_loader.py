@@ -1,8 +1,10 @@
 import gc
 import itertools
 import multiprocessing
+import multiprocessing.resource_sharer
 import os
 import signal
+import socket
 import time
 
 import numpy as np
@@ -18,6 +20,7 @@ from tests.media.support import cut_short, numbers_of, picture, sweep, write_vid
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data import reader, workers
 from tvlt_fast.data.sampling import make_jobs, share_out
+from tvlt_fast.data.workers import Workers
 from tvlt_fast.errors import DataError
 
 
@@ -144,3 +147,16 @@ def test_a_file_that_crashes_or_hangs_the_decoder_is_named_and_skipped(folder, m
     assert (str(folder / "3.mkv"), "it crashes or hangs the decoder") in [
         each for batch in loaded for each in batch.skipped
     ]
+
+
+def test_a_parent_that_hangs_up_on_a_worker_causes_no_traceback(capfd):
+    def offer_a_descriptor(_job):
+        return multiprocessing.resource_sharer.DupFd(0), multiprocessing.resource_sharer.DupFd(0)
+
+    answers = Workers(1).map(offer_a_descriptor, [0])
+    abandoned, fetched = next(answers)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(abandoned._id[0])
+    os.close(fetched.detach())  # which the worker serves only after the other
+    answers.close()
+    assert "Traceback" not in capfd.readouterr().err

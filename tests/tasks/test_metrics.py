@@ -128,7 +128,7 @@ def test_recall_with_ties_missing_queries_and_shared_pictures():
 def test_story_ordering(order):
     truth = ordering.relations(torch.arange(5), torch.tensor(order)) - 1
     assert ordering.best_order(0.1 + 0.7 * torch.nn.functional.one_hot(truth, 3)) == order
-    scores = ordering.judge(order)
+    scores = ordering.order_metrics(order)
     assert scores["spearman"] == pytest.approx(np.corrcoef(order, range(5))[0, 1])
     assert scores["pairwise_accuracy"] == np.mean([a < b for a, b in itertools.combinations(order, 2)])
     assert scores["displacement"] == np.abs(np.array(order) - range(5)).mean()

@@ -48,7 +48,9 @@ def test_it_gives_the_commands_run_and_leaves_the_process_as_it_was(clips, tmp_p
     assert losses(tmp_path / "python") == losses(tmp_path / "command")
 
 
-def test_ctrl_c_saves_and_then_interrupts_the_program(clips, tmp_path):
+def test_ctrl_c_saves_and_then_interrupts_the_program(clips, tmp_path, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         tvlt_fast.train(
             "pretrain-tiny", clips, tmp_path, report=lambda _: os.kill(os.getpid(), signal.SIGINT), **FIELDS

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -116,6 +117,7 @@ class Workers:
             multiprocessing_context="fork" if self.count else None,  # so that the manifest is shared, not copied
             generator=torch.Generator(),  # or it would draw from the global one
             in_order=in_order,
+            worker_init_fn=_ignore_hang_ups,
         )
         with _sparing_garbage():
             return _unwatched(loader) if self.count else iter(loader)
@@ -144,6 +146,17 @@ class _Work(torch.utils.data.Dataset):
             failure = DataError(f"loading the data failed with {_describe(error)}")
             failure.add_note(traceback.format_exc())  # which Python shows, and the command line does not
             return number, failure
+
+
+def _ignore_hang_ups(_worker_id: int) -> None:
+    """A stop can reach the parent while it fetches a tensor. The thread that serves it would print a traceback."""
+    report = sys.excepthook
+
+    def report_others(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if not isinstance(error, EOFError | ConnectionError):
+            report(kind, error, trace)
+
+    sys.excepthook = report_others
 
 
 def _unwatched(loader: torch.utils.data.DataLoader) -> Any:
