@@ -1,5 +1,6 @@
 """A pretraining step of VATT, MERLOT and RESERVE, beside the same model padded and compiled."""
 
+import functools
 import gc
 import itertools
 
@@ -39,3 +40,18 @@ def test_step(timed, name, contender):
             rounds=8,
         )
     assert not stepper.bad_steps.any()
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+@pytest.mark.parametrize("name", [*(f"{name}-tiny" for name in BATCHES), *map(on_gpu, BATCHES)])
+def test_gradient_caching(timed, name, parts):
+    """The same number of clips at once and in four micro-batches, which costs another forward pass."""
+    gc.collect()
+    recipe = Recipe.load(name, tokenizer="hashed")
+    count = max(BATCHES[name.removesuffix("-tiny")], 8)
+    limit_host_threads(DEVICE)
+    trainer = Trainer(recipe.build_task(), recipe.training, Ranks(DEVICE))
+    batches = [full_batch(recipe.clips, count // parts, DEVICE)] * parts
+    step = functools.partial(trainer.train_step, 0, batches)
+    timed(step, f"gradient caching: {name}", f"tvlt-fast in {parts}", items=(count, "clips"), rounds=5)
+    assert not trainer.bad_steps.any()

@@ -7,6 +7,7 @@ from tests.kernels.support import HAS_GPU, needs_gpu
 from tests.train.support import QUICK, cli
 from tvlt_fast.errors import OutOfMemory
 from tvlt_fast.recipes.recipe import Recipe
+from tvlt_fast.recipes.runtime import micro_batch_for
 from tvlt_fast.training import micro_batch
 
 
@@ -52,3 +53,11 @@ def test_tune_says_that_it_needs_a_gpu():
 @needs_gpu
 def test_tune_runs():
     assert "will use micro-batch" in cli("tune", "pretrain-tiny").stdout
+
+
+def test_a_recipe_of_large_clips_starts_from_a_smaller_micro_batch():
+    def chosen(name, **fields):
+        return micro_batch_for(Recipe.load(name, **fields), None, torch.device("cpu"))
+
+    assert [chosen(name) for name in ("merlot-qa", "merlot-qa-tiny", "pretrain")] == [8, 32, 32]
+    assert chosen("merlot-qa", micro_batch=24) == 24

@@ -13,15 +13,14 @@ from tvlt_kernels import cache_folder
 from ..tasks import Task
 from .recipe import Recipe
 
-DEFAULT_MICRO_BATCH = 32
-
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
 
 
-def micro_batch_for(recipe: Recipe, task: Task, device: torch.device, default: int = DEFAULT_MICRO_BATCH) -> int:
+def micro_batch_for(recipe: Recipe, task: Task, device: torch.device, estimate: int | None = None) -> int:
+    default = estimate or recipe.training.untuned_micro_batch
     if recipe.training.micro_batch or device.type != "cuda":
         return recipe.training.micro_batch or default
     try:

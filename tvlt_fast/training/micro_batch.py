@@ -12,7 +12,7 @@ from ..batch import Cells
 from ..errors import OutOfMemory, SettingError
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
-from ..recipes.runtime import DEFAULT_MICRO_BATCH, micro_batch_file, micro_batch_for
+from ..recipes.runtime import micro_batch_file, micro_batch_for
 from ..tasks import Task
 from ..tasks.task import ContrastiveObjective
 from .process import limit_host_threads
@@ -61,7 +61,7 @@ def estimate_micro_batch(recipe: Recipe, task: Task, memory: int) -> int:
     if recipe.training.precision == "fp32":
         clip_bytes *= 2
     free = memory - PARAMETER_BYTES * sum(param.numel() for param in task.model.parameters())
-    return min(max(int(ESTIMATED_MEMORY * free / clip_bytes), 1), DEFAULT_MICRO_BATCH)
+    return min(max(int(ESTIMATED_MEMORY * free / clip_bytes), 1), recipe.training.untuned_micro_batch)
 
 
 def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells) -> Iterator[Timing]:
