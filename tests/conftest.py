@@ -13,11 +13,6 @@ if not torch.cuda.is_available():
 
     interpreter.install()
 
-# Parallel workers that each use every core only slow one another down.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"
-
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -28,6 +23,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Parallel workers that each use every core only slow one another down. numpy reads this when it is imported."""
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _unchanged_scheduling():
+    """Under a real-time policy, a thread that spins on its helpers, as OpenBLAS does, starves them for ever."""
+    policy = os.sched_getscheduler(0)
+    yield
+    assert os.sched_getscheduler(0) == policy, "this test changed the scheduling policy of the tests after it"
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Test videos in which every frame and every moment of sound says when it is."""
 
+import contextlib
+import os
 from fractions import Fraction
 
 import av
@@ -30,12 +32,23 @@ def sweep(times):
     return 0.25 * np.sin(2 * np.pi * (600 * times + 20 * times**2))
 
 
+@contextlib.contextmanager
+def keeping_scheduling_policy():
+    """Run by root, the SVT-AV1 encoder gives the calling thread real-time priority, and never takes it back."""
+    policy = os.sched_getscheduler(0)
+    priority = os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, policy, priority)
+
+
 def write_video(
     path, seconds=4, rate=10, codec="libx264", audio="aac", sample_rate=44_100, layout="mono", *,
     size=(128, 96), pixels="yuv420p", numbers=None, draw=None, sound=sweep, prepare=None, muxer=None, **options,
 ):  # fmt: skip
     numbers = range(round(seconds * rate)) if numbers is None else numbers
-    with VideoWriter(path, **muxer or {}) as writer:
+    with keeping_scheduling_policy(), VideoWriter(path, **muxer or {}) as writer:
         if codec:
             writer.add_video(codec, size, Fraction(rate), pixels, **{"g": "10", "b": "1000000"} | options)
         if audio:
