@@ -90,6 +90,16 @@ def test_embeddings_keep_their_times_and_the_windows_average_to_the_whole(classi
         np.testing.assert_allclose(mean, whole["embeddings"][row], atol=1e-5)
 
 
+def test_answers_come_in_order_of_time_whatever_the_workers(classifier, recording):
+    for windows in (True, False):
+        alone, shared = (
+            tvlt_fast.embed(classifier, recording, windows=windows, micro_batch=2, workers=workers, device="cpu").rows
+            for workers in (0, 2)
+        )
+        assert [(row["start"], row["end"]) for row in shared] == [(row["start"], row["end"]) for row in alone]
+        np.testing.assert_allclose([row["embedding"] for row in shared], [row["embedding"] for row in alone], atol=1e-6)
+
+
 def test_progress_counts_every_window(classifier, recording, clips):
     calls = []
     files = [recording, clips.with_name("000.mp4"), "absent.mp4"]

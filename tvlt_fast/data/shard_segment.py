@@ -9,15 +9,15 @@ import contextlib
 import io
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from ..errors import MediaError
-from ..media.picture import SQUARE, Canvas
+from ..media.picture import Canvas
 from ..media.segment import OpenSegment, Segment
-from ..media.sound import SAMPLE_RATE
+from ..media.sound import SAMPLE_RATE, Span
 from .manifest import Manifest
 
 BLOCK_BYTES = 2**16
@@ -47,14 +47,25 @@ class CheckedSegment(OpenSegment):
         self._verify([(0, self._place.size if verify_all else self._header_size())])
         super().__init__(segment)
 
-    def frames(self, times: list[float], canvas: Canvas = SQUARE) -> np.ndarray:
-        self._verify_packets(self.picture.video, [(time, time) for time in times])
-        return super().frames(times, canvas)
+    def stream_frames(self, times: Iterable[float], canvas: Canvas) -> Iterator[np.ndarray]:
+        return super().stream_frames(map(self._verify_frame, times), canvas)
 
     def waveform(self, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray | None:
         if self.picture.audio:
-            self._verify_packets(self.picture.audio, [(start - SOUND_MARGIN, end + SOUND_MARGIN)])
+            self._verify_sound((start, end))
         return super().waveform(start, end, rate)
+
+    def stream_waveforms(self, windows: Iterable[Span], rate: int) -> Generator[np.ndarray, None, None]:
+        return super().stream_waveforms(map(self._verify_sound, windows), rate)
+
+    def _verify_frame(self, time: float) -> float:
+        self._verify_packets(self.picture.video, time, time)
+        return time
+
+    def _verify_sound(self, window: Span) -> Span:
+        start, end = window
+        self._verify_packets(self.picture.audio, start - SOUND_MARGIN, end + SOUND_MARGIN)
+        return window
 
     def _header_size(self) -> int:
         """An MP4 box starts with its size. The first names the format, and the second is the index."""
@@ -62,17 +73,15 @@ class CheckedSegment(OpenSegment):
         first = int.from_bytes(start[:4])
         return first + int.from_bytes(start[first : first + 4]) + 16  # and the media box's own header
 
-    def _verify_packets(self, stream: Any, spans: list[tuple[float, float]]) -> None:
-        """Those that play within the spans, and one more on either side."""
+    def _verify_packets(self, stream: Any, start: float, end: float) -> None:
+        """Those that play from `start` to `end`, and one more on either side."""
         entries = stream.index_entries
         ticks = float(1 / stream.time_base)
 
         def packets_by(time: float) -> int:
             return bisect.bisect(range(len(entries)), time * ticks, key=lambda at: entries[at].timestamp)
 
-        wanted: set[int] = set()
-        for start, end in spans:
-            wanted.update(range(max(packets_by(start) - 2, 0), min(packets_by(end) + 1, len(entries))))
+        wanted = range(max(packets_by(start) - 2, 0), min(packets_by(end) + 1, len(entries)))
         self._verify((entries[at].pos, entries[at].size) for at in wanted)
 
     def _verify(self, byte_ranges: Iterable[tuple[int, int]]) -> None:

@@ -1,6 +1,7 @@
 """What `predict`, `embed` and `search` share: going through new files, and saying which clip each answer is about."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -39,13 +40,10 @@ def collect(loaded: Loaded, manifests: list[Manifest], answers: Answers, reading
     with inferring(loaded.task.model, loaded.recipe, loaded.device):
         for manifest in manifests:
             rows = Rows(loaded.task, loaded.recipe, manifest, Ranks(loaded.device), reading)
-            by_row: dict[int, list[Record]] = {}
-            for clip, answer in answers(rows):
+            describe = functools.cache(manifest.describe)
+            for clip, answer in sorted(answers(rows), key=lambda pair: (pair[0].row, pair[0].window)):
                 times = _times(manifest, clip) if with_times else {}
-                by_row.setdefault(clip.row, []).append(times | answer)
-            for row in sorted(by_row):
-                place = manifest.describe(row)
-                results.rows.extend(place | record for record in by_row[row])
+                results.rows.append(describe(clip.row) | times | answer)
             results.skipped.extend(rows.skipped)
     return results
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
 from ..batch import Batch, ClipInfo, Needs
@@ -94,7 +93,7 @@ class Rows:
         failures: list[Failure] = []
         for clip, value in self._windows(rows, function, failures):
             yield clip, value.float()
-        for failure in sorted(dict.fromkeys(failures), key=lambda failure: failure.row):
+        for failure in _in_order(failures):
             self.skipped.append((failure.path, self._when(failure) + failure.reason))
 
     def _when(self, failure: Failure) -> str:
@@ -107,8 +106,9 @@ class Rows:
         failures: list[Failure] = []
         means: dict[int, _Mean] = {}
         for clip, value in self._windows(rows, function, failures):
-            means[clip.row] = means[clip.row].plus(clip, value) if clip.row in means else _Mean(clip, value)
-        first_failures = {failure.row: failure for failure in reversed(failures)}
+            mean = _Mean.of(clip, value)
+            means[clip.row] = means[clip.row].plus(mean) if clip.row in means else mean
+        first_failures = {failure.row: failure for failure in reversed(_in_order(failures))}
         for row in rows:
             if row in first_failures:  # not scored on the rest, which may lack what its label is about
                 self.skipped.append((first_failures[row].path, first_failures[row].reason))
@@ -141,17 +141,27 @@ class Rows:
                     reading.progress(self._done, read.remaining + self._shares[-1].stop - rows.stop)
 
 
+def _in_order(failures: list[Failure]) -> list[Failure]:
+    return sorted(dict.fromkeys(failures), key=lambda failure: (failure.row, failure.window or ()))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Mean:
-    """Over a row's consecutive windows so far, weighted by duration."""
+    """Over some of a row's windows, in any order, weighted by duration."""
 
-    clip: ClipInfo  # the first, with a window that spans them all
+    clip: ClipInfo  # with a window that spans them all
+    seconds: float
     value: Tensor
 
-    def plus(self, clip: ClipInfo, value: Tensor) -> "_Mean":
-        start = self.clip.window[0]
-        middle, end = clip.window
-        share = (end - middle) / (end - start)
-        size = min(len(value), len(self.value))  # a batch pads its rows' choices to its own most
-        mean = (1 - share) * self.value[:size].to(torch.float64) + share * value[:size].to(torch.float64)
-        return _Mean(dataclasses.replace(self.clip, window=(start, end)), mean)
+    @classmethod
+    def of(cls, clip: ClipInfo, value: Tensor) -> "_Mean":
+        start, end = clip.window
+        return cls(clip, end - start, value.double())
+
+    def plus(self, other: "_Mean") -> "_Mean":
+        seconds = self.seconds + other.seconds
+        size = min(len(self.value), len(other.value))  # a batch pads its rows' choices to its own most
+        value = (self.seconds * self.value[:size] + other.seconds * other.value[:size]) / seconds
+        edges = *self.clip.window, *other.clip.window
+        first = min(self.clip, other.clip, key=lambda clip: clip.window)
+        return _Mean(dataclasses.replace(first, window=(min(edges), max(edges))), seconds, value)

@@ -11,6 +11,7 @@ STATEFUL_CODECS = ("aac", "aac_latm", "ac3", "eac3", "mp2", "mp3", "opus", "vorb
 
 def renewed(decoder: Any, time_base: Fraction) -> Any:
     if not decoder.is_open or decoder.codec.canonical_name not in STATEFUL_CODECS:
+        decoder.flush_buffers()
         return decoder
     fresh: Any = av.CodecContext.create(decoder.name, "r")
     fresh.extradata = decoder.extradata

@@ -41,6 +41,7 @@ class Container:
     def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None) -> None:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
         self.name = os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
+        self._source = path, byte_range
         path = Path(path).absolute()
         with self.reporting():
             status = path.stat()
@@ -92,6 +93,10 @@ class Container:
         if isinstance(error, av.FFmpegError | OSError):
             raise self._translated(error) from error
 
+    def reopened(self) -> "Container":
+        """With a place of its own in the file."""
+        return Container(*self._source)
+
     def error(self, reason: str) -> MediaError:
         return MediaError(self.name, reason)
 
@@ -121,10 +126,10 @@ class Container:
                 decoder.options = {"err_detect": "explode"}  # or half a JPEG would be padded out
         return decoder
 
-    def renew_audio_decoder(self) -> None:
-        """The next sound then has the very samples that it would have if the file had just been opened."""
-        if self._audio_decoder is not None:
-            self._audio_decoder = audio_decoder.renewed(self._audio_decoder, self.audio.time_base)
+    def fresh_audio_decoder(self) -> Any:
+        """It gives the very samples that it would if the file had just been opened."""
+        self._audio_decoder = audio_decoder.renewed(self.decoder(self.audio), self.audio.time_base)
+        return self.decoder(self.audio)
 
     @functools.cached_property
     def _video_decoder(self) -> Any:

@@ -50,7 +50,7 @@ def pack(file: Container, times: Sequence[float], canvas: Canvas, codecs: Collec
     codec = decoder.codec.canonical_name
     if codec not in codecs:
         raise Unfit(f"DALI does not decode {codec} here")
-    plans = [plan_runs(file, stretch) for stretch in stretches(times)]
+    plans = [plan_runs(file, stretch) for stretch in stretches(file, times)]
     runs = [run for plan in plans for run in plan or []]
     if not all(plans) or not all(map(_stands_alone, runs)):
         raise Unfit("frames cannot be told by their numbers, as in an open group of pictures")

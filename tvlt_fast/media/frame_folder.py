@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -48,13 +48,12 @@ class FrameFolder:
     def path_of(self, place: int) -> str:
         return os.path.join(self.name, self._names[place])
 
-    def frames(self, times: Sequence[float], canvas: Canvas, regions: Sequence[Region] = ()) -> np.ndarray:
-        """As `read_frames`. Only the images that are shown are opened."""
-        shown = self._times.searchsorted(np.add(times, ROUNDING)) - 1
-        pictures = np.empty((len(times), 3, canvas.height, canvas.width), np.uint8)
-        for place in np.unique(shown):
+    def stream_frames(self, times: Iterable[float], canvas: Canvas, regions: Sequence[Region]) -> Iterator[np.ndarray]:
+        """Only the images that are shown are opened."""
+        shown = (int(self._times.searchsorted(time + ROUNDING)) - 1 for time in times)
+        for place, repeats in itertools.groupby(shown):
             with Container(self.path_of(place)) as image:
                 if not image.is_still:
                     raise image.error("it is not a still image")
-                pictures[shown == place] = read_frames(image, [0.0], canvas, regions)
-        return pictures
+                (picture,) = read_frames(image, [0.0], canvas, regions)
+            yield from (picture for _repeat in repeats)

@@ -17,7 +17,7 @@ from .picture import SQUARE, Canvas, Framing
 from .regions import Region
 
 SEEK_GAP = 10.0  # seconds between two wanted frames beyond which a seek beats reading on
-STRETCH = 60.0  # the most seconds of packets held in memory at once
+STRETCH = 60.0  # seconds of packets held in memory at once, unless key frames are further apart
 EMPTY_PACKET = 32  # bytes; one this small says that the picture stays as it is
 PREDICTED = (PictureType.P, PictureType.B, PictureType.S)
 
@@ -38,24 +38,41 @@ def read_frames(
     file: Container, times: Sequence[float], canvas: Canvas = SQUARE, regions: Sequence[Region] = ()
 ) -> np.ndarray:
     """uint8 [len(times), 3, height, width], for times in rising order."""
+    return stack_frames(stream_frames(file, times, canvas, regions), len(times), canvas)
+
+
+def stack_frames(pictures: Iterable[np.ndarray], count: int, canvas: Canvas) -> np.ndarray:
+    """Unlike np.stack, it holds no second copy of them all."""
+    frames = np.empty((count, 3, canvas.height, canvas.width), np.uint8)
+    for place, picture in enumerate(pictures):
+        frames[place] = picture
+    return frames
+
+
+def stream_frames(
+    file: Container, times: Iterable[float], canvas: Canvas, regions: Sequence[Region] = ()
+) -> Iterator[np.ndarray]:
+    """As `read_frames`, one at a time. Nothing else may read from the file until the last has been taken."""
     framing = Framing(file, canvas, regions)
-    pictures = np.empty((len(times), 3, canvas.height, canvas.width), np.uint8)
-    done = 0
-    for frame, repeats in itertools.groupby(_frames_at(file, times)):
-        if frame.is_corrupt:
-            raise file.error("a frame is damaged")
-        count = len(list(repeats))
-        pictures[done : done + count] = framing.picture(frame)
-        done += count
-    return pictures
+    shown = None
+    for frame in _frames_at(file, times):
+        if frame is not shown:
+            if frame.is_corrupt:
+                raise file.error("a frame is damaged")
+            picture = framing.picture(frame)
+            shown = frame
+        yield picture
 
 
-def _frames_at(file: Container, times: Sequence[float]) -> Iterator[Any]:
+def _frames_at(file: Container, times: Iterable[float]) -> Iterator[Any]:
     decoder = file.decoder(file.video)
     if file.is_still:
-        yield from _first(file, file.av.decode(file.video), len(times))
+        frame = next(file.av.decode(file.video), None)
+        if frame is None:
+            raise file.error("its picture does not decode")
+        yield from (frame for _time in times)
         return
-    for stretch in stretches(times):
+    for stretch in stretches(file, times):
         runs = plan_runs(file, stretch) or []
         done = 0
         with contextlib.suppress(_PlanFails):
@@ -68,21 +85,27 @@ def _frames_at(file: Container, times: Sequence[float]) -> Iterator[Any]:
             yield from _decode_everything(file, stretch[done:])
 
 
-def _first(file: Container, frames: Iterator[Any], count: int) -> list[Any]:
-    frame = next(frames, None)
-    if frame is None:
-        raise file.error("its picture does not decode")
-    return [frame] * count
-
-
-def stretches(times: Sequence[float]) -> Iterator[list[float]]:
+def stretches(file: Container, times: Iterable[float]) -> Iterator[list[float]]:
+    """The times that are planned together. They are parted at key frames only, so that nothing is decoded twice."""
     stretch: list[float] = []
     for time in times:
-        if stretch and (time - stretch[-1] > SEEK_GAP or time - stretch[0] > STRETCH):
-            yield stretch
-            stretch = []
+        if not stretch:
+            began = time
+        elif time - stretch[-1] > SEEK_GAP or time - began > STRETCH:
+            earlier = bisect.bisect_left(_allowing_for_rounding(file, stretch), _key_frame_by(file, time))
+            if earlier:
+                yield stretch[:earlier]
+            stretch = stretch[earlier:]
+            began = time
         stretch.append(time)
     yield stretch
+
+
+def _key_frame_by(file: Container, time: float) -> float:
+    """The time of the last one."""
+    (time,) = _allowing_for_rounding(file, [time])
+    packet = next(file.packets_from(file.video, time), None)
+    return time if packet is None else file.seconds(file.video, file.stamp(packet) or 0)
 
 
 def _allowing_for_rounding(file: Container, times: Iterable[float]) -> list[float]:
@@ -115,9 +138,11 @@ def plan_runs(file: Container, times: Sequence[float]) -> list[Run] | None:
             return None
         at = by_time[earlier - 1][1]
         # In an open group of pictures, a frame shown before its key frame depends on the group before.
-        key = max((key for key in keys if key <= at and packets[key].pts <= packets[at].pts), default=0)
+        earlier_keys = (keys[place] for place in reversed(range(bisect.bisect(keys, at))))
+        key = next((key for key in earlier_keys if packets[key].pts <= packets[at].pts), 0)
         first, last, shown = spans.pop() if spans and key <= spans[-1][1] + 1 else (key, at, [])
-        spans.append((first, max(last, at), [*shown, packets[at].pts]))
+        shown.append(packets[at].pts)
+        spans.append((first, max(last, at), shown))
     return [Run(packets[first : last + 1], shown) for first, last, shown in spans]
 
 

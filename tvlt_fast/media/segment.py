@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -11,10 +11,10 @@ import numpy as np
 from .clip import available, frame_times, require_audio, require_video
 from .container import Container
 from .frame_folder import FrameFolder
-from .frames import read_frames
+from .frames import stack_frames, stream_frames
 from .picture import SQUARE, Canvas
 from .regions import Region, read_regions
-from .sound import SAMPLE_RATE, read_waveform
+from .sound import SAMPLE_RATE, Span, read_waveform, stream_waveforms
 
 MAX_HOURS = 24
 
@@ -108,22 +108,33 @@ class OpenSegment:
         return self._stored.frame_period if self._stored else 0.0
 
     def frames(self, times: list[float], canvas: Canvas = SQUARE) -> np.ndarray:
-        if self.folder:
-            return self.folder.frames(times, canvas, self.regions)
-        with self.picture.reporting():
-            return read_frames(self.picture, times, canvas, self.regions)
+        return stack_frames(self.stream_frames(times, canvas), len(times), canvas)
 
     def waveform(self, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray | None:
         if self.sound is None:
             return None
         with self.sound.reporting():
-            waveform = read_waveform(self.sound, start, end, rate)
+            return self._at_full_level(read_waveform(self.sound, start, end, rate))
+
+    def stream_frames(self, times: Iterable[float], canvas: Canvas) -> Iterator[np.ndarray]:
+        """As `frames`, one at a time. Until the last is taken, only `stream_waveforms` may read the segment."""
+        if self.folder:
+            yield from self.folder.stream_frames(times, canvas, self.regions)
+            return
+        with self.picture.reporting():
+            yield from stream_frames(self.picture, times, canvas, self.regions)
+
+    def stream_waveforms(self, windows: Iterable[Span], rate: int) -> Generator[np.ndarray, None, None]:
+        """As `waveform` for each, if there is sound."""
+        assert self.sound is not None
+        with self.sound.reopened() as file:  # the frames are read at another place
+            yield from map(self._at_full_level, stream_waveforms(file, windows, rate))
+
+    def _at_full_level(self, waveform: np.ndarray) -> np.ndarray:
         return waveform / self._stored.gain if self._stored and self._stored.gain != 1 else waveform
 
 
-def consecutive_windows(
-    start: float, end: float, seconds: float, stride: float | None = None
-) -> list[tuple[float, float]]:
+def consecutive_windows(start: float, end: float, seconds: float, stride: float | None = None) -> list[Span]:
     """One begins every `stride` seconds, until one reaches the end, where it is cut. By default they touch."""
     stride = stride or seconds
     length = end - start - 1e-3 * seconds  # no last window of a few samples

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
-from typing import Any
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import av
 import av.filter
@@ -22,12 +24,48 @@ MIN_JUDGED = 256  # samples, below which channels may cancel by chance
 SELF_SYNCHRONISING = ("mp3", "mp2", "ac3", "eac3")  # codecs whose frames are found by their first bytes
 MAX_FRAME_BYTES = 4096
 
+Span = tuple[float, float]  # start and end, in seconds
+
+
+class _Decoded(NamedTuple):
+    """What one packet gave."""
+
+    due: float | None
+    frames: list[tuple[float | None, Any]] | None  # each with its time; None if the packet is damaged
+    lost_seconds: float = 0.0
+
 
 def read_waveform(file: Container, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray:
     """float32 samples. Where the track has nothing, because it starts late or has a gap, there is silence."""
+    return _waveform(file, _decode_from(file, start - LEAD_IN), start, end, rate)
+
+
+def stream_waveforms(file: Container, windows: Iterable[Span], rate: int) -> Iterator[np.ndarray]:
+    """As `read_waveform` for windows in rising order, but a packet that several of them share is decoded once.
+
+    Nothing else may read from the file until the last has been taken.
+    """
+    last_end = -math.inf
+    for start, end in windows:
+        if start > last_end - LEAD_IN:  # a new decoder gives the very noise that it gives `read_waveform`
+            held: list[_Decoded] = []
+            unread = _decode_from(file, start - LEAD_IN)
+        before = [at for at, packet in enumerate(held) if packet.due is not None and packet.due <= start - LEAD_IN]
+        del held[: max(before, default=0)]
+        yield _waveform(file, itertools.chain(list(held), _keeping(unread, held)), start, end, rate)
+        last_end = end
+
+
+def _keeping(packets: Iterator[_Decoded], held: list[_Decoded]) -> Iterator[_Decoded]:
+    for packet in packets:
+        held.append(packet)
+        yield packet
+
+
+def _waveform(file: Container, packets: Iterator[_Decoded], start: float, end: float, rate: int) -> np.ndarray:
     waveform = np.zeros(max(round((end - start) * rate), 1), np.float32)
-    frames = _decode(file, start - LEAD_IN, end + MARGIN)
-    for at, samples in _placed_blocks(file, frames, start, rate):
+    frames = _frames_of_window(file, packets, start - LEAD_IN, end + MARGIN)
+    for at, samples in _placed_blocks(frames, start, rate):
         first = max(at, 0)
         last = min(at + len(samples), len(waveform))
         if first < last:
@@ -37,24 +75,28 @@ def read_waveform(file: Container, start: float, end: float, rate: int = SAMPLE_
     return waveform
 
 
-def _placed_blocks(file: Container, frames: Iterator[Any], start: float, rate: int) -> Iterator[tuple[int, np.ndarray]]:
+def _placed_blocks(frames: Iterator[Any], start: float, rate: int) -> Iterator[tuple[int, np.ndarray]]:
     """Mono samples, each block with its place from `start`. A gap or a new format begins a new count."""
     converter = _Converter(rate, 0)
     expected = start - LEAD_IN
     kind = None
     try:
-        for frame in frames:
+        for due, frame in frames:
             if frame is None:  # some sound was lost, so the next timestamp counts, however near it is
                 kind = None
                 continue
-            due = expected if frame.pts is None else file.seconds(file.audio, frame.pts)
+            due = expected if due is None else due
+            seconds = frame.samples / frame.sample_rate
+            if kind is None and due + seconds < start - MARGIN:  # what a decoder gives of its lead-in varies
+                expected = due + seconds
+                continue
             its_kind = frame.sample_rate, frame.format.name, frame.layout.name
             if its_kind != kind or abs(due - expected) > MAX_JITTER:
                 yield converter.finish()
                 converter = _Converter(rate, round((due - start) * rate))
                 expected = due
                 kind = its_kind
-            expected += frame.samples / frame.sample_rate
+            expected += seconds
             if converter.add(frame) >= BLOCK:
                 yield converter.convert()
         yield converter.finish()
@@ -62,44 +104,56 @@ def _placed_blocks(file: Container, frames: Iterator[Any], start: float, rate: i
         converter.close()
 
 
-def _decode(file: Container, start: float, end: float) -> Iterator[Any]:
-    """Frames, and None for each packet that gives none because it is damaged."""
-    decoder = file.decoder(file.audio)
-    packets = _packets_between(file, start, end)
-    example = b""  # the first packet that decodes
+def _frames_of_window(file: Container, packets: Iterator[_Decoded], start: float, end: float) -> Iterator[Any]:
+    """Each frame with its time, and no frame for a packet that is damaged. Raises if too many are."""
+    has_sound = False
     lost = []
-    for packet in packets:
-        frames = _decode_packet(decoder, packet, example)
+    for due, frames, lost_seconds in packets:
+        yield from frames or []  # even beyond the end, as a decoder may lag by a packet
+        if due is not None and due >= end + LEAD_IN:
+            break
         if frames is None:
-            if packet.is_corrupt and (packet.pos or 0) + packet.size >= file.size:
-                break  # the file is cut short, which is reported as that
-            time = start if packet.pts is None else file.seconds(file.audio, packet.pts)
-            lost.append((time, float((packet.duration or 0) * file.audio.time_base)))
-            yield None
-        elif frames:
-            example = example or bytes(packet)
-            yield from frames
-    yield from decoder.decode(None)
+            lost.append((start if due is None else due, lost_seconds))
+            yield due, None
+        has_sound = has_sound or bool(frames)
     seconds = sum(length for _, length in lost)
-    if lost and (not example or seconds > max(MAX_LOST[0], MAX_LOST[1] * (end - start))):
+    if lost and (not has_sound or seconds > max(MAX_LOST[0], MAX_LOST[1] * (end - start))):
         raise file.error(f"its sound is damaged from {max(lost[0][0], 0):.2f} s on")
     file.lost_sound += [(time, length) for time, length in lost if time >= start + LEAD_IN]
 
 
-def _packets_between(file: Container, start: float, end: float) -> Iterator[Any]:
-    packets = file.packets_from(file.audio, start)
-    file.decoder(file.audio).flush_buffers()
+def _decode_from(file: Container, start: float) -> Iterator[_Decoded]:
+    stream = file.audio
+    decoder = file.fresh_audio_decoder()
+
+    def timed(frames: list[Any]) -> list[tuple[float | None, Any]]:
+        return [(None if frame.pts is None else file.seconds(stream, frame.pts), frame) for frame in frames]
+
+    example = b""  # the first packet that decodes
+    for due, packet in _packets_from(file, start):
+        frames = _decode_packet(decoder, packet, example)
+        if frames is not None:
+            if frames and not example:
+                example = bytes(packet)
+            yield _Decoded(due, timed(frames))
+        elif packet.is_corrupt and (packet.pos or 0) + packet.size >= file.size:
+            break  # the file is cut short, which is reported as that
+        else:
+            yield _Decoded(due, None, float((packet.duration or 0) * stream.time_base))
+    yield _Decoded(None, timed(decoder.decode(None)))
+
+
+def _packets_from(file: Container, start: float) -> Iterator[tuple[float | None, Any]]:
+    """With their times, from the last that is due by `start`."""
     before = []
-    for packet in packets:
+    for packet in file.packets_from(file.audio, start):
         due = None if packet.pts is None else file.seconds(file.audio, packet.pts)
         if due is not None and due <= start:  # the seek lands on a video key frame, which may be seconds early
-            before = [packet]
+            before = [(due, packet)]
             continue
-        if due is not None and due >= end + LEAD_IN:
-            break
         yield from before
         before = []
-        yield packet
+        yield due, packet
     yield from before
 
 
