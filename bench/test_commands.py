@@ -3,10 +3,13 @@
 The model is tiny, so that all else shows: starting, listing, decoding, batching and printing.
 """
 
+import collections
+import contextlib
 import functools
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -77,25 +80,35 @@ def test_start_to_answer(command, files, runs, demo, timed, benchmark, tmp_path)
     assert len(lines) == {"predict": 1 + files, "embed": files, "search": 1 + min(files, 10)}[command]
 
 
-@pytest.mark.parametrize("minutes", [6, 60])
-def test_a_long_recording(minutes, runs, recording, timed, benchmark):
-    work = functools.partial(run_command, benchmark, "predict", runs["predict"], recording(minutes), "--windows")
-    windows = len(consecutive_windows(0, 60 * minutes, SETTINGS.window_seconds))
-    group = f"predict --windows, {minutes} minutes of 360p"
+@pytest.mark.parametrize(("minutes", "stride"), [(6, None), (60, None), (6, 2)])
+def test_a_long_recording(minutes, stride, runs, recording, timed, benchmark):
+    flags = ["--windows", "--stride", stride] if stride else ["--windows"]
+    work = functools.partial(run_command, benchmark, "predict", runs["predict"], recording(minutes), *flags)
+    windows = len(consecutive_windows(0, 60 * minutes, SETTINGS.window_seconds, stride))
+    group = f"predict {' '.join(map(str, flags))}, {minutes} minutes of 360p"
     assert len(timed(work, group, "tvlt-fast", items=(windows, "windows"), rounds=1, warm_up=0)) == 1 + windows
 
 
-@pytest.mark.parametrize("overlap", [0, 0.5])
-def test_a_window(overlap, recording, timed):
-    """Decoding alone, in this process."""
+@pytest.mark.parametrize("overlap", [0, 0.5, 0.9])
+def test_a_window(overlap, recording, timed, benchmark):
+    """Decoding alone, in this process. Each contender's least processor time for a window becomes a note."""
     path = recording(2)
     stride = SETTINGS.window_seconds * (1 - overlap)
     windows = consecutive_windows(0, 120, SETTINGS.window_seconds, stride)
+    cpu_seconds = collections.defaultdict(list)
 
+    @contextlib.contextmanager
+    def counted_as(name):
+        began = time.process_time()
+        yield
+        cpu_seconds[name].append((time.process_time() - began) / len(windows))
+
+    @counted_as("in one pass")
     def in_one_pass():
         reader = WindowReader(open_source(path), SETTINGS, SOUND, batch_size=32, stride=stride)
         return [clip.window for read in reader.batches(range(1), workers=0) for clip in read.batch.clips]
 
+    @counted_as("by load_clip")
     def one_at_a_time():
         for start, end in windows:
             tvlt_fast.load_clip(path, start, end)
@@ -103,4 +116,5 @@ def test_a_window(overlap, recording, timed):
     group = f"every window of 2 minutes of 360p, {overlap:.0%} overlap"
     beside = {"load_clip for each window": one_at_a_time}
     read = timed(in_one_pass, group, "tvlt-fast", items=(len(windows), "windows"), rounds=3, warm_up=0, beside=beside)
+    benchmark.extra_info["notes"] = [f"{1e3 * min(own):.0f} ms of CPU {name}" for name, own in cpu_seconds.items()]
     assert read == windows

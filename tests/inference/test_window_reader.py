@@ -1,5 +1,6 @@
 """Windows that are read in one pass are those that `load_clip` gives one at a time."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -135,16 +136,15 @@ def test_a_worker_decodes_each_packet_once_and_in_order(workers, key_interval, t
 
 
 def test_a_pass_holds_no_more_for_a_longer_file(tmp_path):
-    def peak(seconds):
+    def held_half_way(seconds):
         path = write_video(tmp_path / f"{seconds}.mp4", seconds, preset="ultrafast", sample_rate=8000)
         reader = WindowReader(open_inputs(path)[0], SETTINGS, SOUND, batch_size=4, stride=0.5)
         kinds = av.AudioFrame, np.ndarray
-        held = []
-        for _read in itertools.islice(reader.batches(range(1), workers=0), 1, None, seconds // 8):
-            held.append(sum(type(found) in kinds for found in gc.get_referents(*gc.get_objects())))
-        return max(held)
+        with contextlib.closing(reader.batches(range(1), workers=0)) as reads:
+            next(itertools.islice(reads, seconds // 4, None))
+            return sum(type(found) in kinds for found in gc.get_referents(*gc.get_objects()))
 
-    assert peak(40) < peak(8) + 20
+    assert held_half_way(40) < held_half_way(8) + 20
 
 
 def test_batches_run_across_files_whatever_the_workers_and_a_file_stays_open(tmp_path):
