@@ -1,6 +1,9 @@
 """The frame is the one on screen at its time, or there is an error, however the file's flags and clock mislead."""
 
 import os
+import signal
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +14,8 @@ from hypothesis import strategies as st
 from tests.media.support import numbers_of, picture, remux, sweep, write_video
 from tests.media.test_frames import KINDS
 from tvlt_fast import MediaError, load_clip, load_waveform
-from tvlt_fast.media import clock, recent
+from tvlt_fast.data import workers
+from tvlt_fast.media import clock, pes, recent
 from tvlt_fast.media.container import Container
 from tvlt_fast.media.segment import OpenSegment, Segment
 
@@ -102,18 +106,62 @@ def test_a_picture_that_stands_still_is_no_jump(tmp_path, audio):
     assert (number_at(path, 7), number_at(path, numbers[3])) == (2, numbers[3])
 
 
-@pytest.mark.parametrize("seconds", [(2, 60), (30, 30), (60, 2), (60,)])
-def test_a_long_recording_is_probed_and_read_whole_only_if_it_is_joined(tmp_path, monkeypatch, seconds):
-    options = {"audio": None, "preset": "ultrafast", "muxer": {"muxrate": "400000"}}
-    parts = [write_part(tmp_path / f"{at}.ts", 1000 * at, length, **options) for at, length in enumerate(seconds)]
-    path = join(tmp_path / "long.ts", *parts)
-    assert path.stat().st_size > 4 * clock.SMALL_FILE
-    reads = []
-    read_spans = clock._read_spans
-    monkeypatch.setattr(clock, "_read_spans", lambda *given: reads.append(1) or read_spans(*given))
-    assert number_at(path, 1) == 10
-    assert number_at(path, sum(seconds) - 1) == 1000 * (len(seconds) - 1) + 10 * seconds[-1] - 10
-    assert len(reads) == len(seconds) - 1
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """100 s, and the 20 s that follow."""
+    folder = tmp_path_factory.mktemp("recorded")
+    options = {"audio": None, "codec": "mpeg2video", "bf": "2"}
+    return write_part(folder / "a.mp4", 0, 100, **options), write_part(folder / "b.mp4", 1000, 20, **options)
+
+
+def with_a_late_jump(recorded, path, jump):
+    options = {"muxrate": "400000"} if path.suffix == ".ts" else {}
+    first = remux(recorded[0], path.with_stem("first"), 1, **options)
+    return join(path, first, remux(recorded[1], path.with_stem("second"), 101 + jump, **options))
+
+
+def calls_of(monkeypatch, module, name):
+    spy = mock.Mock(wraps=getattr(module, name))
+    monkeypatch.setattr(module, name, spy)
+    return spy
+
+
+@pytest.mark.parametrize("jump", [0, -0.5, -3, 11])
+@pytest.mark.parametrize("suffix", ["ts", "m2ts", "vob"])
+def test_a_small_late_jump_is_found_and_a_steady_recording_is_not_demuxed(
+    recorded, tmp_path, monkeypatch, suffix, jump
+):
+    path = with_a_late_jump(recorded, tmp_path / f"long.{suffix}", jump)
+    monkeypatch.setattr(pes, "BLOCK", 1000)  # so that some headers lie across two
+    reads = calls_of(monkeypatch, clock, "_read_spans")
+    assert [number_at(path, time) for time in (1, 99, 101, 119)] == [10, 990, 1010, 1190]
+    assert load_clip(path).end == pytest.approx(120)
+    assert reads.call_count == (jump != 0 or suffix == "vob")  # which stamps few of such small frames
+
+
+def test_a_large_recording_is_scanned_once_for_all_processes_until_it_changes(recorded, tmp_path, monkeypatch):
+    monkeypatch.setattr(recent, "LARGE_FILE", 2**20)
+    scans = calls_of(monkeypatch, pes, "has_one_clock")
+    for jump, expected in [(0, 1), (0, 1), (-3, 2), (-3, 3)]:
+        if expected > scans.call_count:
+            path = with_a_late_jump(recorded, tmp_path / "long.ts", jump)
+        recent.notes_on.cache_clear()  # as in another process
+        assert (number_at(path, 101), scans.call_count) == (1010, expected)
+
+
+def test_a_slow_disk_does_not_make_the_scan_a_hang(recorded, tmp_path, monkeypatch):
+    path = with_a_late_jump(recorded, tmp_path / "long.ts", 0)
+    stamps_in = pes._stamps_in
+    monkeypatch.setattr(pes, "BLOCK", 2**30)
+    monkeypatch.setattr(pes, "_stamps_in", lambda data: time.sleep(1.2) or stamps_in(data))
+    monkeypatch.setattr(workers, "DECODE_SECONDS", 1)
+    pool = workers.Workers(1)
+
+    def scan(row):
+        with pool.reading(row, str(path)):
+            return pes.has_one_clock(path), signal.alarm(0)
+
+    assert list(pool.map(scan, [0])) == [(True, 1)]
 
 
 @pytest.mark.parametrize(

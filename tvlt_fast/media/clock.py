@@ -8,7 +8,6 @@ import bisect
 import dataclasses
 import itertools
 import math
-import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -67,14 +66,12 @@ class Splices:
             yield packet
 
 
-def find_splices(demuxer: Any, streams: list[Any], size: int, may_jump: bool) -> Splices | None:
+def find_splices(demuxer: Any, streams: list[Any], may_jump: bool) -> Splices | None:
     """None if the file has one clock. The first of `streams` sets the pace. Moves the demuxer.
 
     Unless its clock `may_jump`, a step forward is only a pause.
     """
     main = streams[0]
-    if _looks_steady(demuxer, main, size, may_jump):
-        return None
     demuxer.seek(0, unsupported_byte_offset=True)
     spans = _read_spans(demuxer, streams)
     leading = spans.get(main.index, [])
@@ -97,22 +94,16 @@ def _plays_through(sound: Span, before: Span, after: Span) -> bool:
     return is_there and sound.start < (before.end + after.start) / 2 < sound.end
 
 
-def _looks_steady(demuxer: Any, stream: Any, size: int, may_jump: bool) -> bool:
-    """Whether time rises with the place in the file, at a few dozen places: a long recording is not read whole."""
+def never_restarts(demuxer: Any, stream: Any, size: int) -> bool:
+    """Whether time rises with the place in the file, at a few dozen places. False for a file too small to tell."""
     if size < SMALL_FILE:
         return False
     growing = (round(FIRST_PROBE * PROBE_RATIO**power) for power in itertools.count())
     places = [0, *itertools.takewhile(lambda byte: byte < size, growing)]
     places += [size - (size >> power) for power in range(2, 12, 2)]
-    probes = sorted(filter(None, (_probe(demuxer, stream, byte) for byte in places)))
-    steps = [
-        (byte - last_byte, time - last_time) for (last_byte, last_time), (byte, time) in itertools.pairwise(probes)
-    ]
-    steps = [(length, seconds) for length, seconds in steps if length]
-    if len(steps) < 4 or any(seconds < -MAX_STEP_BACK for _, seconds in steps):
-        return False
-    usual_pace = statistics.median(seconds / length for length, seconds in steps)
-    return not may_jump or all(seconds < MAX_STEP_FORWARD + 4 * usual_pace * length for length, seconds in steps)
+    probes = sorted(set(filter(None, (_probe(demuxer, stream, byte) for byte in places))))
+    steps = [time - last_time for (_, last_time), (_, time) in itertools.pairwise(probes)]
+    return len(steps) >= 4 and min(steps) >= -MAX_STEP_BACK
 
 
 def _probe(demuxer: Any, stream: Any, byte: int) -> tuple[int, float] | None:

@@ -14,7 +14,7 @@ import av
 from av.stream import Discard, Disposition
 
 from ..errors import MediaError
-from . import audio_decoder, clock, headers, images, recent
+from . import audio_decoder, clock, headers, images, pes, recent
 
 MAX_VIDEO_PIXELS = 8_192**2
 MAX_CHANNELS = 64
@@ -42,7 +42,7 @@ class Container:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
         self.name = os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
         self._source = path, byte_range
-        path = Path(path).absolute()
+        self._path = path = Path(path).absolute()
         with self.reporting():
             status = path.stat()
             if not path.is_file():
@@ -209,13 +209,25 @@ class Container:
             return None
         notes = recent.notes_on(self._identity)
         if not notes.is_probed:
-            _ = self.origin  # read before the demuxer moves
-            _read_only(self.av, self._streams)
-            notes.splices = clock.find_splices(self.av, self._streams, self.size, may_jump=self.format in SPLICED)
+            notes.splices = self._find_splices()
             notes.is_probed = True
         if notes.splices and self.format not in SPLICED:
             raise self._restart_error()
         return notes.splices
+
+    def _find_splices(self) -> clock.Splices | None:
+        _ = self.origin  # read before the demuxer moves
+        _read_only(self.av, self._streams)
+        if self.format not in SPLICED:
+            is_steady = clock.never_restarts(self.av, self._main, self.size)
+            return None if is_steady else clock.find_splices(self.av, self._streams, may_jump=False)
+        if recent.is_marked_steady(self._identity, self.size):
+            return None
+        is_steady = pes.has_one_clock(self._path)
+        splices = None if is_steady else clock.find_splices(self.av, self._streams, may_jump=True)
+        if splices is None:
+            recent.mark_steady(self._identity, self.size)
+        return splices
 
     def _restart_error(self) -> MediaError:
         return self.error("its clock starts again part of the way through; join its parts with ffmpeg's concat demuxer")

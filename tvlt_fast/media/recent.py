@@ -1,15 +1,21 @@
 """What took a read through a whole file to learn, kept for that file's next window."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 import threading
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from .clock import Splices
 
 KEPT_DEMUXERS = 2  # a video, and its separate sound
+LARGE_FILE = 2**24  # bytes, from which it is noted on disk that a file has one clock
 
 
 @dataclasses.dataclass
@@ -23,6 +29,24 @@ class Notes:
 def notes_on(identity: Hashable) -> Notes:
     """`identity` must change whenever the file does."""
     return Notes()
+
+
+def is_marked_steady(identity: Hashable, size: int) -> bool:
+    return size >= LARGE_FILE and os.path.exists(_mark_of(identity))
+
+
+def mark_steady(identity: Hashable, size: int) -> None:
+    """For other workers and later runs, which then need not read the whole file again."""
+    if size >= LARGE_FILE:
+        mark = _mark_of(identity)
+        with contextlib.suppress(OSError):  # a cache may be read-only
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def _mark_of(identity: Hashable) -> Path:
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()
+    return Path(torch.hub.get_dir()).parent / "tvlt_fast" / "steady-clocks" / name
 
 
 class _Demuxers:
