@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tests.data.support import CPU, SETTINGS, batches, contents
 from tests.kernels.support import DEVICE, needs_gpu
 from tests.media.support import numbers_of, picture, write_video
+from tests.media.test_bad_files import textured, with_damaged_frame
 from tests.media.test_picture import with_clean_aperture
 from tests.train.support import cli
 from tvlt_fast.batch import ClipSettings
@@ -166,6 +167,24 @@ def test_what_only_pyav_reads_rightly_is_not_given_to_dali(tmp_path):
     for path, reason in unfit.items():
         with pytest.raises(dali.Unfit, match=reason):
             both_ways(path, [0.0, 2.5])
+
+
+@pytest.mark.parametrize("name", ["h264", "hevc"])
+@pytest.mark.parametrize("part", [(0, 0.1), (0.4, 0.6), (0.5, 1)], ids=["start", "middle", "end"])
+def test_a_frame_with_lost_bytes_is_not_given_to_dali(tmp_path, name, part):
+    path = write_video(tmp_path / "a.mp4", 2, draw=textured, **KINDS[name] | {"audio": None})
+    both_ways(path, [0.9])
+    with Container(with_damaged_frame(path, 1, *part)) as file, pytest.raises(dali.Unfit, match="looks damaged"):
+        dali.pack(file, [0.9], SQUARE, dali.GPU_CODECS, bt709=False)
+
+
+@pytest.mark.usefixtures("decoder")
+def test_a_vp9_frame_that_pyav_refuses_is_skipped_under_dali_too(tmp_path):
+    for name in ("a", "b"):
+        write_video(tmp_path / f"{name}.mp4", 1, draw=textured, **VP9)
+    with_damaged_frame(tmp_path / "b.mp4", 1, 0, 1)
+    (batch,) = batches(tmp_path, 2, training=False, shuffled=False, decoder=decoders.Packing(("vp9",)))
+    assert ([clip.row for clip in batch.clips], [path for path, _ in batch.skipped]) == ([0], [str(tmp_path / "b.mp4")])
 
 
 @pytest.mark.usefixtures("decoder")

@@ -126,7 +126,7 @@ def test_a_worker_decodes_each_packet_once_and_in_order(workers, key_interval, t
             log.writelines(f"{packet.dts}\n" for packet in packets)
 
     monkeypatch.setattr(frames, "STRETCH", 1.5)
-    monkeypatch.setattr(frames, "_decode_run", lambda decoder, run: note(run.packets) or decode_run(decoder, run))
+    monkeypatch.setattr(frames, "_decode_run", lambda file, run: note(run.packets) or decode_run(file, run))
     monkeypatch.setattr(sound, "_decode_packet", lambda *given: note([given[1]]) or decode_packet(*given))
     reads = read(path, batch_size=3, stride=0.25, workers=workers)
     assert sum(len(read.batch.clips) for read in reads) == 29

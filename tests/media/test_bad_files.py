@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,6 +56,44 @@ def test_damage_in_the_middle_is_an_error_there_only(tmp_path):
     assert numbers_of(load_clip(path, 0, 2, 2).frames) == [0, 10]
     with pytest.raises(MediaError, match=r"hole\.mp4"):
         load_clip(path, 5, 7)
+
+
+def textured(number):
+    return (
+        np.roll(np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype=np.uint8), 2 * number, 1) // 2 + number
+    )
+
+
+def with_damaged_frame(path, number, first=0.5, last=1.0):
+    """That share of the frame's packet is zeros."""
+    data = bytearray(path.read_bytes())
+    with av.open(str(path)) as file:
+        packet = bytes(list(file.demux(video=0))[number])
+    start, end = (data.index(packet) + int(share * len(packet)) for share in (first, last))
+    data[start:end] = bytes(end - start)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp4", "libx264"), ("a.mkv", "mpeg4"), ("a.avi", "mpeg4"), ("a.avi", "libx264")]
+)
+def test_a_frame_that_is_built_on_a_damaged_one_is_damaged_too(tmp_path, name, codec):
+    path = write_video(
+        tmp_path / name,
+        3,
+        codec=codec,
+        audio=None,
+        draw=textured,
+        bf="0",
+        sc_threshold="1000000000" if codec == "mpeg4" else "0",
+    )
+    clean = load_clip(path, 0, 3, 30).frames
+    with_damaged_frame(path, 12)
+    with pytest.raises(MediaError, match="a frame is damaged"):
+        load_clip(path, 1.7, 1.8, 1)
+    for number in (11, 20):
+        assert torch.equal(load_clip(path, number / 10, 3, 1).frames[0], clean[number])
 
 
 @pytest.fixture(scope="module", params=["a.mp4", "a.mkv", "a.ts"])

@@ -56,6 +56,8 @@ def pack(file: Container, times: Sequence[float], canvas: Canvas, codecs: Collec
         raise Unfit("frames cannot be told by their numbers, as in an open group of pictures")
     if codec in headers.IDR_CODECS and not all(headers.has_idr(run.packets[0], codec) for run in runs):
         raise Unfit("a key frame is not a clean start")
+    if codec in headers.IDR_CODECS and not all(headers.looks_whole(packet) for run in runs for packet in run.packets):
+        raise Unfit("a frame looks damaged, which NVDEC would conceal")
     # Only a decoded frame tells its orientation and colour for certain, and in the other codecs, that it is a start.
     key_frames = [_key_frame(decoder, run) for run in (runs[:1] if codec in headers.IDR_CODECS else runs)]
     key = key_frames[0]

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ SEEK_GAP = 10.0  # seconds between two wanted frames beyond which a seek beats r
 STRETCH = 60.0  # seconds of packets held in memory at once, unless key frames are further apart
 EMPTY_PACKET = 32  # bytes; one this small says that the picture stays as it is
 PREDICTED = (PictureType.P, PictureType.B, PictureType.S)
+DAMAGED = "a frame is damaged"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,19 +59,19 @@ def stream_frames(
     shown = None
     for frame in _frames_at(file, times):
         if frame is not shown:
-            if frame.is_corrupt:
-                raise file.error("a frame is damaged")
             picture = framing.picture(frame)
             shown = frame
         yield picture
 
 
 def _frames_at(file: Container, times: Iterable[float]) -> Iterator[Any]:
-    decoder = file.decoder(file.video)
     if file.is_still:
+        file.decoder(file.video)  # sets it up
         frame = next(file.av.decode(file.video), None)
         if frame is None:
             raise file.error("its picture does not decode")
+        if frame.is_corrupt:
+            raise file.error(DAMAGED)
         yield from (frame for _time in times)
         return
     for stretch in stretches(file, times):
@@ -77,7 +79,7 @@ def _frames_at(file: Container, times: Iterable[float]) -> Iterator[Any]:
         done = 0
         with contextlib.suppress(_PlanFails):
             for run in runs:
-                for frame in _decode_run(decoder, run):
+                for frame in _decode_run(file, run):
                     done += 1
                     yield frame
         # Not every packet is one frame: some are fields, and some are never shown. Nor is every key frame a start.
@@ -151,8 +153,9 @@ def is_clean_start(decoder: Any, frame: Any) -> bool:
     return frame.key_frame or frame.pict_type not in PREDICTED or decoder.name == "h264"
 
 
-def _decode_run(decoder: Any, run: Run) -> Iterator[Any]:
+def _decode_run(file: Container, run: Run) -> Iterator[Any]:
     """Each wanted frame as soon as it is ready, so that only one is held at a time."""
+    decoder = file.decoder(file.video)
     decoder.flush_buffers()
     waiting = collections.deque(run.shown)
     start = run.packets[0].pts
@@ -170,6 +173,8 @@ def _decode_run(decoder: Any, run: Run) -> Iterator[Any]:
             raise _PlanFails from error
         for frame in frames:
             has_started = has_started or is_clean_start(decoder, frame)
+            if has_started and frame.is_corrupt:  # it is wanted, or a wanted one is built on it
+                raise file.error(DAMAGED)
             while has_started and waiting and waiting[0] == frame.pts:
                 waiting.popleft()
                 yield frame
@@ -181,14 +186,17 @@ def _decode_everything(file: Container, times: Sequence[float]) -> Iterator[Any]
     """Decode each frame from a clean start on, and keep the last that is due by each time."""
     waiting = collections.deque(_allowing_for_rounding(file, times))
     current = None
-    for due, frame in _frames_from_before(file, waiting[0]):
+    is_damaged = False  # or built on a frame that is
+    for due, frame in itertools.chain(_frames_from_before(file, waiting[0]), [(math.inf, None)]):
         while current is not None and waiting and waiting[0] < due:
+            if is_damaged:
+                raise file.error(DAMAGED)
             waiting.popleft()
             yield current
-        if not waiting:
+        if frame is None or not waiting:
             return
         current = frame
-    yield from [current] * len(waiting)
+        is_damaged = frame.is_corrupt or (is_damaged and not frame.key_frame)
 
 
 def _frames_from_before(file: Container, time: float) -> Iterator[tuple[float, Any]]:

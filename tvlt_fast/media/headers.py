@@ -38,15 +38,23 @@ def container_crop(demuxer: Any, stream: Any) -> Crop:
 
 def has_idr(packet: Any, codec: str) -> bool:
     """For H.264 and HEVC. Other key frames than these may lean on earlier frames, or begin a gradual refresh."""
-    first_bytes = _first_bytes_of_units(bytes(packet))
+    data = bytes(packet)
+    first_bytes = _first_bytes_by_lengths(data) or [unit[0] for unit in re.findall(rb"(?s)\0\0\x01(.)", data)]
     return any(byte & 31 == 5 if codec == "h264" else byte >> 1 in (19, 20) for byte in first_bytes)
 
 
-def _first_bytes_of_units(data: bytes) -> list[int]:
-    """In MP4 and Matroska each unit has its length before it, and elsewhere a start code."""
+def looks_whole(packet: Any) -> bool:
+    """For H.264 and HEVC, without decoding: its units fill it, and no part is zeros, which these codecs escape."""
+    data = bytes(packet)
+    has_units = data.startswith((b"\0\0\1", b"\0\0\0\1")) or bool(_first_bytes_by_lengths(data))
+    return has_units and bytes(16) not in data
+
+
+def _first_bytes_by_lengths(data: bytes) -> list[int]:
+    """Of each unit, if each has its length before it, as in MP4 and Matroska. Elsewhere it has a start code."""
     found = []
     at = 0
     while at + 4 < len(data):
         found.append(data[at + 4])
         at += 4 + int.from_bytes(data[at : at + 4])
-    return found if at == len(data) else [unit[0] for unit in re.findall(rb"(?s)\0\0\x01(.)", data)]
+    return found if at == len(data) else []
