@@ -83,7 +83,7 @@ def test_prepare_spares_what_is_put_beside_its_shards(clips, tmp_path):
 def test_a_submission_replaces_only_a_submission(runs, clips, tmp_path):
     data = write_manifest(tmp_path / "in.csv", rows_of(clips)[-2:])
     (tmp_path / "link.json").symlink_to(data)
-    (tmp_path / "notes.json").write_text(json.dumps([{"question_id": 1, "question": "why?"}]))
+    (tmp_path / "notes.json").write_text(json.dumps([{"question_id": 1, "answer": "from another model"}]))
     arguments = "eval", runs["vqa"], "--data", data, *HERE, "--submission"
     assert_refused(tmp_path, "is one of the inputs", *arguments, data)
     assert_refused(tmp_path, "is one of the inputs", *arguments, tmp_path / "link.json")
@@ -108,12 +108,13 @@ def test_a_picture_replaces_only_a_picture_of_ours_that_is_no_input(runs, tmp_pa
     assert_refused(tmp_path, "is one of the inputs", *arguments, pictures / "b.png")
 
 
-def test_embeddings_replace_only_embeddings(runs, clips, tmp_path):
-    np.save(tmp_path / "features.npy", np.ones((3, 5), np.float32))
-    np.savez(tmp_path / "f.readable.npz", mine=[1])
+def test_embeddings_replace_only_embeddings_that_we_wrote(runs, clips, tmp_path):
     arguments = "embed", runs["pretrain"], clips.with_name("000.mp4"), *HERE
-    assert_refused(tmp_path, "not an earlier output", *arguments, "--out", tmp_path / "features.npy")
-    assert_refused(tmp_path, "not an earlier output", *arguments, "absent.mp4", "--out", tmp_path / "f.npy")
     for name in ("e.npy", "e.npz") * 2:
         cli(*arguments, "--out", tmp_path / name)
     assert np.load(tmp_path / "e.npy").tolist() == np.load(tmp_path / "e.npz")["embeddings"].tolist()
+    assert np.array_equal(np.load(tmp_path / "e.npy", mmap_mode="r"), np.load(tmp_path / "e.npy"))
+    np.save(tmp_path / "e.npy", 2 * np.load(tmp_path / "e.npy"))  # the user's own work, in the same shape
+    np.savez(tmp_path / "f.readable.npz", **np.load(tmp_path / "e.npz"))
+    assert_refused(tmp_path, "not an earlier output", *arguments, "--out", tmp_path / "e.npy")
+    assert_refused(tmp_path, "not an earlier output", *arguments, "absent.mp4", "--out", tmp_path / "f.npy")

@@ -1,4 +1,7 @@
-"""The single files that commands write. One replaces only an earlier output of its own kind, and never an input."""
+"""The single files that commands write. One replaces only an earlier output of its own kind, and never an input.
+
+Each carries a mark that readers ignore, as someone else's file may well have the same shape.
+"""
 
 import contextlib
 import json
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SOFTWARE = "tvlt-fast"
-NPZ_MEMBERS = ["files.npy", "embeddings.npy", "start.npy", "end.npy"]
+# JSON and .npy have no comments, so their mark is white space where other writers leave none.
+SUBMISSION_END = b"\t \t]\n"
+NPY_HEADER_END = b"  }\n"
+NPY_HEADER_BYTES = 128  # as NumPy's own for a matrix
 
 
 def check_replaceable(path: Path, is_ours: Callable[[Path], bool], inputs: Iterable[str] = ()) -> None:
@@ -39,17 +45,15 @@ def check_replaceable(path: Path, is_ours: Callable[[Path], bool], inputs: Itera
 
 def is_submission(path: Path) -> bool:
     with path.open("rb") as file:
-        start = b'[{"question_id": '
-        if file.read(len(start)) != start:
-            return False
-    return all(
-        isinstance(row, dict) and list(row) == ["question_id", "answer"] for row in json.loads(path.read_bytes())
-    )
+        file.seek(-len(SUBMISSION_END), os.SEEK_END)
+        return file.read() == SUBMISSION_END
 
 
-def write_submission(path: Path, text: str) -> None:
-    with _replacing(path, is_submission) as file:
-        file.write(text.encode())
+def write_submission(path: Path, answers: list[dict[str, Any]]) -> None:
+    """A file with these very answers is replaced too, as nothing is lost."""
+    text = json.dumps(answers).encode()
+    with _replacing(path, lambda path: is_submission(path) or path.read_bytes() == text) as file:
+        file.write(text.removesuffix(b"]") + SUBMISSION_END)
 
 
 def is_picture(path: Path) -> bool:
@@ -69,28 +73,33 @@ def write_figure(path: Path, figure: "Figure") -> None:
         figure.savefig(file, format="png", dpi=100, metadata={"Software": SOFTWARE})
 
 
-def is_embeddings(path: Path, width: int | None = None) -> bool:
-    """A .npy file has no room for a mark, so its type and its `width` must do."""
+def is_embeddings(path: Path) -> bool:
     if path.suffix == ".npz":
         with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-        return names in (NPZ_MEMBERS, NPZ_MEMBERS[:2])  # older ones have no times
-    array = np.lib.format.open_memmap(path, "r")
-    return array.dtype == np.float32 and array.ndim == 2 and width in (None, array.shape[1])
+            return archive.comment == SOFTWARE.encode()
+    with path.open("rb") as file:
+        header = file.read(NPY_HEADER_BYTES)
+    return header.startswith(np.lib.format.MAGIC_PREFIX) and header.endswith(NPY_HEADER_END)
 
 
 def write_embeddings(path: Path, rows: list[dict[str, Any]]) -> None:
     vectors = np.stack([row["embedding"] for row in rows])
-    with _replacing(path, lambda path: is_embeddings(path, vectors.shape[1])) as file:
+    with _replacing(path, is_embeddings) as file:
         if path.suffix == ".npz":
             columns = {name: [row[name] for row in rows] for name in ("file", "start", "end")}
             np.savez(file, files=columns["file"], embeddings=vectors, start=columns["start"], end=columns["end"])
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.comment = SOFTWARE.encode()
         else:
             np.save(file, vectors)
+            file.seek(0)
+            fields = file.read(NPY_HEADER_BYTES).rstrip(b" }\n")
+            file.seek(0)
+            file.write(fields + NPY_HEADER_END.rjust(NPY_HEADER_BYTES - len(fields)))
 
 
 @contextlib.contextmanager
 def _replacing(path: Path, is_ours: Callable[[Path], bool]) -> Iterator[IO[bytes]]:
     check_replaceable(path, is_ours)
-    with files.reporting(path), files.atomically(path) as partial, partial.open("wb") as file:
+    with files.reporting(path), files.atomically(path) as partial, partial.open("w+b") as file:
         yield file

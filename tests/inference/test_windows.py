@@ -76,7 +76,6 @@ def test_overlapping_windows_are_one_moment():
 
 def test_embeddings_keep_their_times_and_the_windows_average_to_the_whole(classifier, recording, tmp_path):
     manifest = write_manifest(tmp_path / "m.csv", [{"video": recording, "start": 2, "end": 6}, {"video": recording}])
-    np.savez(tmp_path / "whole.npz", files=["from before rows had times"], embeddings=np.zeros((1, 64)))
     cli("embed", classifier, manifest, *flags(out=tmp_path / "whole.npz", **HERE))
     cli("embed", classifier, manifest, "--windows", *flags(out=tmp_path / "windows.npz", **HERE))
     whole = np.load(tmp_path / "whole.npz")

@@ -54,7 +54,7 @@ def _write_submission(scores: Scores, run: str, name: str | None) -> str:
     text = json.dumps(scores.submission)
     folder = Path(run) if Path(run).is_dir() else Path()
     path = Path(name or folder / f"submission-{zlib.crc32(text.encode()):08x}.json")
-    outputs.write_submission(path, text)
+    outputs.write_submission(path, scores.submission)
     return str(path)
 
 
