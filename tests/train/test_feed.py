@@ -54,7 +54,7 @@ def test_headers_foretell_the_decoded_clips(ragged, tmp_path, monkeypatch, needs
 
 def assert_same_run(run, other):
     for row, expected in zip(metrics(run), metrics(other), strict=True):
-        terms = [name for name in expected if name.endswith(("loss", "accuracy"))]
+        terms = [name for name in expected if name.endswith(("loss", "accuracy", "grad_norm"))]
         assert [row[term] for term in terms] == pytest.approx([expected[term] for term in terms], rel=1e-4)
     torch.testing.assert_close(*(Tvlt.from_pretrained(path).state_dict() for path in (run, other)), atol=2e-5, rtol=0)
 
@@ -67,20 +67,24 @@ def assert_same_run(run, other):
 def test_a_streamed_step_is_the_step_held_whole(ragged, tmp_path, monkeypatch, recipe, fields):
     rows = [row | {"label": at % 2} for at, row in enumerate(rows_of(ragged))]
     data = write_manifest(tmp_path / "m.csv", rows)
+    monkeypatch.setattr(feed.Feed, "read_again", None)  # these headers are all right
     streamed = train(f"{recipe}-tiny", data, tmp_path / "streamed", **QUICK | LARGE | fields, micro_batch=7)
     monkeypatch.setattr(feed, "HELD_WHOLE", 40)
     assert_same_run(streamed, train(f"{recipe}-tiny", data, tmp_path / "held", **QUICK | LARGE | fields))
 
 
-def test_a_file_whose_header_misleads_leaves_the_update_independent_of_the_split(ragged, tmp_path):
-    path = write_video(tmp_path / "not-numbers.mov", 1, audio="pcm_f32le", sound=lambda times: times * np.nan)
+def test_a_file_whose_header_misleads_is_not_counted_in_place_of_its_stand_in(ragged, tmp_path, monkeypatch):
+    path = write_video(tmp_path / "not-numbers.mov", 0.2, audio="pcm_f32le", sound=lambda times: times * np.nan)
     (headers,) = batches(path, 1, headers_only=True)
     assert headers.skipped == []
     manifest = write_manifest(tmp_path / "m.csv", [*rows_of(ragged), {"video": path}])
     cli(*train_arguments(manifest, tmp_path / "one", **LARGE))
     assert str(path) in [row["file"] for row in metrics(tmp_path / "one", "skipped.jsonl")]
     finish(start(train_arguments(manifest, tmp_path / "two", **LARGE, micro_batch=3, workers=1), ranks=2))
-    assert_same_run(tmp_path / "two", tmp_path / "one")
+    monkeypatch.setattr(feed, "HELD_WHOLE", 40)
+    cli(*train_arguments(manifest, tmp_path / "held", **LARGE))
+    assert_same_run(tmp_path / "one", tmp_path / "held")
+    assert_same_run(tmp_path / "two", tmp_path / "held")
 
 
 def test_a_few_micro_batches_are_alive_whatever_the_batch(clips, tmp_path, monkeypatch):

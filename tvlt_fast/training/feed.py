@@ -43,8 +43,9 @@ class Feed:
         load = functools.partial(
             load_batches, rows, settings=recipe.clips, needs=task.needs, seed=settings.seed, training=True
         )
+        self._decode = functools.partial(load, workers=workers, device=ranks.device, decoder=decoder)
         spans = (span for step in steps for span in reads * self._spans(step, self._micro_batch))
-        self._batches = load(spans, workers=workers, device=ranks.device, decoder=decoder)
+        self._batches = self._decode(spans)
         self._headers: Generator[Batch, None, None] | None = None
         if not (self._holds_step or self.caches_gradients or task.counts_every_clip):
             header_workers = -(-workers // 4)
@@ -55,7 +56,7 @@ class Feed:
 
     @property
     def counts_from_headers(self) -> bool:
-        """If so, they can be slightly off: a file that then fails to decode is counted, and its stand-in is not."""
+        """If so, they can be off: a file that then fails to decode is counted, and its stand-in is not."""
         return self._headers is not None
 
     def next_step(self) -> tuple[Tensor, Iterator[Batch]]:
@@ -69,6 +70,10 @@ class Feed:
             return torch.full([len(self._task.loss_weights)], sum(map(len, spans)), dtype=torch.float64), batches
         headers = itertools.islice(self._headers, len(self._spans(0, self._headers_a_job)))
         return self._task.count_terms(headers), batches
+
+    def read_again(self, step: int) -> Generator[Batch, None, None]:
+        """By workers of its own, as the others have gone on to later steps."""
+        return self._decode(self._spans(step, self._micro_batch))
 
     def next_step_twice(self) -> tuple[Iterator[Batch], Iterator[Batch]]:
         """This rank's micro-batches for each pass of gradient caching. The first must be used up first."""

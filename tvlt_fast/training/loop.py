@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..batch import Batch
@@ -25,6 +26,10 @@ from .recorder import Recorder, Row
 from .run_folder import RunFolder, Start
 from .step import Trainer
 from .stopping import StopSignals
+
+# A step whose headers foretold a count wrongly by more than this share, which is bf16's own rounding, is done again.
+# With none, nearly every large step would be.
+COUNT_TOLERANCE = 2**-8
 
 logger = logging.getLogger("tvlt_fast")
 Report = Callable[[Row], None]
@@ -86,7 +91,7 @@ class Loop:
         while self.step < self.settings.steps:
             saves = self._saves_at(self.step + 1)
             logs = saves or (self.step + 1) % self.settings.log_every == 0 or self.step == 0
-            counts = self._cached_gradients() if self.feed.caches_gradients else self._accumulated_gradients(logs)
+            counts = self._cached_gradients() if self.feed.caches_gradients else self._accumulated_gradients()
             self.trainer.finish(self.step)
             self.step += 1
             self.meter.steps += 1
@@ -104,40 +109,43 @@ class Loop:
     def _saves_at(self, step: int) -> bool:
         return step % self.settings.save_every == 0 or step == self.settings.steps
 
-    def _accumulated_gradients(self, logs: bool) -> Tensor:
-        """Returns the counts that the step's sums are over, if it `logs`."""
-        with self.signals.interruptible():
-            with self.meter.waiting_for_data():
-                own_counts, batches = self.feed.next_step()
-            counts = self.trainer.begin(own_counts)
-        self._seed_step()
-        recounts = logs and self.feed.counts_from_headers
+    def _accumulated_gradients(self) -> Tensor:
+        """Returns the counts that the step's sums are over."""
+        with self.signals.interruptible(), self.meter.waiting_for_data():
+            own_counts, batches = self.feed.next_step()
+        if not self.feed.counts_from_headers:
+            return self._accumulate(own_counts, self._noted(batches))
         decoded_counts = self.task.count_terms([])
 
-        def noted_batches() -> Iterator[Batch]:
-            for batch in self._waiting_for(batches):
-                self.recorder.unreadable.note(batch)
-                if recounts:
-                    decoded_counts.add_(self.task.count_terms([batch]))
+        def counted() -> Iterator[Batch]:
+            for batch in self._noted(batches):
+                decoded_counts.add_(self.task.count_terms([batch]))
                 yield batch
 
+        foretold = self._accumulate(own_counts, counted())
+        counts = self.ranks.sum_(decoded_counts.clone())
+        if not torch.allclose(foretold, counts, rtol=COUNT_TOLERANCE, atol=0):
+            self.trainer.abandon()
+            with contextlib.closing(self.feed.read_again(self.step)) as again:
+                self._accumulate(decoded_counts, self._waiting_for(again))
+        return counts
+
+    def _accumulate(self, own_counts: Tensor, batches: Iterator[Batch]) -> Tensor:
+        """Returns all ranks' counts."""
+        with self.signals.interruptible():
+            counts = self.trainer.begin(own_counts)
+        self._seed_step()
         with self._until_the_ranks_meet(exchanges=self.task.contrasts_clips):
-            self.trainer.accumulate(noted_batches(), counts)
-        return self.ranks.sum_(decoded_counts) if recounts else counts
+            self.trainer.accumulate(batches, counts)
+        return counts
 
     def _cached_gradients(self) -> Tensor:
         """Returns the counts that the step's sums are over."""
-
-        def noted(batches: Iterator[Batch]) -> Iterator[Batch]:
-            for batch in self._waiting_for(batches):
-                self.recorder.unreadable.note(batch)
-                yield batch
-
         with self.signals.interruptible():
             with self.meter.waiting_for_data():
                 first, second = self.feed.next_step_twice()
             self._seed_step()
-            cache = self.trainer.cache_features(noted(first))
+            cache = self.trainer.cache_features(self._noted(first))
             counts = self.trainer.begin(cache.counts)
         with self._until_the_ranks_meet(exchanges=True):
             self.trainer.contrast(cache, counts)
@@ -153,6 +161,12 @@ class Loop:
     def _waiting_for(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in self.meter.waiting_for(batches):
             self.signals.check()
+            yield batch
+
+    def _noted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """For a step's first read."""
+        for batch in self._waiting_for(batches):
+            self.recorder.unreadable.note(batch)
             yield batch
 
     @contextlib.contextmanager
