@@ -2,12 +2,13 @@ import datetime
 import decimal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvlt_fast.data.fingerprint import fingerprint, row_keys
+from tvlt_fast.data.fingerprint import fingerprint, number_repeats, row_keys
 from tvlt_fast.data.manifest import Manifest
 from tvlt_fast.data.source import open_source
 
@@ -59,3 +60,9 @@ def test_rows_have_the_same_key_just_when_they_say_the_same(cell, data):
 )
 def test_any_column_that_parquet_holds_counts(cells, kind):
     assert keys_of(cells[:1], kind) != keys_of(cells[1:], kind)
+
+
+@given(st.lists(st.sampled_from([0, 100, 200, 2**63 + 5]), max_size=12))
+def test_a_repeated_key_gains_the_number_of_its_earlier_repeats(keys):
+    expected = [key + keys[:place].count(key) for place, key in enumerate(keys)]
+    assert number_repeats(np.array(keys, np.uint64)).tolist() == expected

@@ -1,7 +1,12 @@
+import os
+
+import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tvlt_fast.data.manifest import Manifest
+from tvlt_fast.data.row_record import identify_videos
 from tvlt_fast.data.source import open_source
 from tvlt_fast.data.splits import assign_splits, real_names, rows_of_split
 from tvlt_fast.errors import DataError
@@ -41,3 +46,21 @@ def test_one_video_in_train_and_val_is_refused_by_any_path(tmp_path, spelling):
     with pytest.raises(DataError, match=r"row 2: video 'v/a\.mp4' is in both train and val"):
         splits_of(read(tmp_path, f"video,split\nv/a.mp4,train\n{spelling.format(tmp_path)},val\n"))
     assert splits_of(read(tmp_path, "video,split\nv/a.mp4,train\na.mp4,val\n")) == ["train", "val"]
+
+
+parts = st.lists(st.sampled_from(["v", "é\n", "linked", "link.mp4", "a.mp4", ".", "..", ""]), min_size=1, max_size=4)
+
+
+@settings(max_examples=60)
+@given(st.lists(parts.map("/".join), min_size=1, max_size=8))
+def test_a_video_is_known_by_its_real_path(tmp_path_factory, paths):
+    root = tmp_path_factory.mktemp("m").resolve()
+    (root / "v/deep").mkdir(parents=True)
+    (root / "link.mp4").symlink_to("v/a.mp4")
+    (root / "linked").symlink_to("v/deep")
+    paths = [f"{root}{path}" if path.startswith("/") else path for path in paths]
+    manifest = Manifest("m", root, pa.table({"video": paths}))
+    found = identify_videos(manifest, real_names(manifest))
+    expected = [os.path.realpath(root / path) for path in paths]
+    assert found["real_path"].to_pylist() == list(map(os.fsencode, expected))
+    assert found["real_name"].to_pylist() == [os.path.relpath(path, root) for path in expected]

@@ -29,7 +29,7 @@ def content_keys(manifest: Manifest) -> np.ndarray:
 
 
 def paths_of(manifest: Manifest) -> pa.Table:
-    audio = manifest.table["audio"] if manifest.has("audio") else pa.nulls(len(manifest), pa.string())
+    audio = manifest.table["audio"] if manifest.has("audio") else pa.nulls(len(manifest))
     return pa.table({"video": manifest.sources, "audio": audio})
 
 
@@ -47,16 +47,20 @@ def row_keys(manifest: Manifest) -> np.ndarray:
 
 def number_repeats(keys: np.ndarray) -> np.ndarray:
     """Rows that say the same get keys of their own, by adding how many came before."""
-    order = keys.argsort(kind="stable")
-    in_order = keys[order]
+    in_order = np.sort(keys)  # many times faster than argsort, which only the repeats then need
+    repeated = in_order[1:][in_order[1:] == in_order[:-1]]
+    places = np.flatnonzero(pc.is_in(keys, pa.array(repeated)))
+    order = places[keys[places].argsort(kind="stable")]
+    repeats = keys[order]
     numbered = keys.copy()
-    numbered[order] += (np.arange(len(keys)) - in_order.searchsorted(in_order)).astype(np.uint64)
+    numbered[order] += (np.arange(len(order)) - repeats.searchsorted(repeats)).astype(np.uint64)
     return numbered
 
 
 def fingerprint(keys: np.ndarray) -> str:
     """Changes with the rows or their order."""
-    return f"{len(keys)} rows, checksum {hashlib.blake2b(keys.astype('<u8').tobytes(), digest_size=8).hexdigest()}"
+    checksum = hashlib.blake2b(np.ascontiguousarray(keys, "<u8").data, digest_size=8)
+    return f"{len(keys)} rows, checksum {checksum.hexdigest()}"
 
 
 def _file_names(paths: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -66,13 +70,17 @@ def _file_names(paths: pa.ChunkedArray) -> pa.ChunkedArray:
 def _hash_cells(name: str, column: pa.ChunkedArray) -> np.ndarray:
     """0 for an empty cell."""
     prefix = name.encode() + b"\0"
-    parts = [np.zeros(0, np.uint64)]
+    keys = np.zeros(len(column), np.uint64)
+    if column.null_count == len(column):
+        return keys
+    first = 0
     for batch in pa.table([column], [name]).to_batches(BATCH_ROWS):
         cells = _as_bytes(batch[0]).dictionary_encode()
         digests = [hashlib.blake2b(prefix + value, digest_size=8).digest() for value in cells.dictionary.to_pylist()]
         hashes = np.frombuffer(b"".join(digests) + bytes(8), "<u8")
-        parts.append(hashes[cells.indices.fill_null(len(digests)).to_numpy()])
-    return np.concatenate(parts)
+        keys[first : first + len(batch)] = hashes[cells.indices.fill_null(len(digests)).to_numpy()]
+        first += len(batch)
+    return keys
 
 
 def _as_bytes(cells: pa.Array, depth: int = 0) -> pa.Array:

@@ -199,7 +199,7 @@ class Manifest:
         columns = [self._paths(name) for name in names]
         if len(columns) == 2:
             self.refuse_rows(pc.and_(*map(pc.is_valid, columns)), "image", "stands beside a video; give one of them")
-        pictures = pc.coalesce(*columns)
+        pictures = functools.reduce(pc.coalesce, columns)
         self.refuse_rows(pc.is_null(pictures), names[0], "is empty")
         return pictures
 

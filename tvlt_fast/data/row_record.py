@@ -22,11 +22,28 @@ HELD_OUT_FILE = "held_out.jsonl"
 FORMERLY_TRAINED = "former"  # the split of a row that was trained on, and has since left the data
 SIZED_VIDEOS = 100_000  # more would be slow on a network drive
 METADATA_KEY = b"tvlt-fast"
+GROUP_ROWS = 2**18  # that are written at a time
+VIDEO_COLUMNS = {"real_path": pa.large_binary(), "real_name": pa.large_string(), "size": pa.int64()}
+COLUMNS = {
+    "row": pa.int64(),
+    "split": pa.string(),
+    "video": pa.large_string(),
+    "audio": pa.large_string(),
+    "start": pa.float64(),
+    "end": pa.float64(),
+    "content_key": pa.uint64(),
+    "key": pa.uint64(),
+    **VIDEO_COLUMNS,
+}
+SCHEMA = pa.schema(COLUMNS)
 
 
 @dataclasses.dataclass(frozen=True)
 class RowRecord:
-    """`table` has a row for each of the data's, in order, and then those that were formerly trained on."""
+    """`table` has a row for each of the data's, in order, and then those that were formerly trained on.
+
+    Spelled out, ten million rows take gigabytes. So its columns may be dictionaries, and `rows` gives plain ones.
+    """
 
     table: pa.Table
     root: str
@@ -37,9 +54,8 @@ class RowRecord:
     def of(cls, manifest: Manifest, videos: pa.DictionaryArray, split: pa.Array) -> Self:
         paths = fingerprint.paths_of(manifest)
         content = fingerprint.content_keys(manifest)
-        no_times = pa.nulls(len(manifest), pa.float64())
-        columns = {"row": manifest.table[ROW], "split": split.cast(pa.string())}
-        columns |= {name: paths[name].cast(pa.large_string()) for name in paths.column_names}
+        no_times = pa.nulls(len(manifest))
+        columns = {"row": manifest.table[ROW], "split": split, "video": paths["video"], "audio": paths["audio"]}
         columns |= {name: manifest.table[name] if manifest.has(name) else no_times for name in ("start", "end")}
         if manifest.is_prepared:
             columns["start"] = manifest.table["source_start"]
@@ -62,24 +78,29 @@ class RowRecord:
         return cls.of(then, splits.real_names(then), split)
 
     @classmethod
-    def read(cls, run: Path) -> Self | None:
+    def read(cls, run: Path, columns: list[str] | None = None) -> Self | None:
         try:
-            table = pyarrow.parquet.read_table(run / ROWS_FILE, page_checksum_verification=True)
+            table = pyarrow.parquet.read_table(run / ROWS_FILE, columns=columns, page_checksum_verification=True)
             return cls(table.replace_schema_metadata(), **json.loads(table.schema.metadata[METADATA_KEY]))
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             return None
 
     def write(self, run: Path) -> None:
-        details = {"root": self.root, "is_prepared": self.is_prepared, "unprepared": self.unprepared}
-        table = self.table.replace_schema_metadata({METADATA_KEY: json.dumps(details)})
-        with files.atomically(run / ROWS_FILE) as partial:
-            pyarrow.parquet.write_table(table, partial, compression="zstd", write_page_checksum=True)
         held_out = self.rows("val").select(["row", "video", "audio", "start", "end"]).to_pylist()
         filled = ({name: cell for name, cell in row.items() if cell is not None} for row in held_out)
         files.write_text(run / HELD_OUT_FILE, files.json_lines(filled))
+        details = {"root": self.root, "is_prepared": self.is_prepared, "unprepared": self.unprepared}
+        schema = SCHEMA.with_metadata({METADATA_KEY: json.dumps(details)})
+        options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+        with (
+            files.atomically(run / ROWS_FILE) as partial,
+            pyarrow.parquet.ParquetWriter(partial, schema, write_page_checksum=True, **options) as writer,
+        ):
+            for first in range(0, len(self.table), GROUP_ROWS):
+                writer.write_table(self.table.slice(first, GROUP_ROWS).cast(schema))
 
     def rows(self, *of_splits: str) -> pa.Table:
-        return self.table.filter(pc.is_in(self.table["split"], pa.array(of_splits)))
+        return self.table.filter(pc.is_in(self.table["split"], pa.array(of_splits))).cast(SCHEMA)
 
     @property
     def trained(self) -> pa.Table:
@@ -97,14 +118,14 @@ class RowRecord:
 def identify_videos(manifest: Manifest, videos: pa.DictionaryArray) -> dict[str, pa.Array]:
     """For each row, the columns that `shows_any` compares."""
     root = os.path.realpath(manifest.root)
-    paths = [os.path.normpath(os.path.join(root, name)) for name in videos.dictionary.to_pylist()]
+    paths = splits.with_folders(videos.dictionary, lambda folder: os.path.normpath(os.path.join(root, folder)))
     if manifest.has("source_size"):
         sizes = manifest.table["source_size"]
     else:
-        known = [] if manifest.is_prepared else [_size(path) for path in paths[:SIZED_VIDEOS]]
-        sizes = pa.array(known + [None] * (len(paths) - len(known)), pa.int64()).take(videos.indices)
-    real_paths = pa.array(map(os.fsencode, paths), pa.large_binary()).take(videos.indices)
-    return {"real_path": real_paths, "real_name": videos.dictionary_decode(), "size": sizes}
+        known = [] if manifest.is_prepared else [_size(path) for path in paths[:SIZED_VIDEOS].to_pylist()]
+        by_video = pa.concat_arrays([pa.array(known, pa.int64()), pa.nulls(len(paths) - len(known), pa.int64())])
+        sizes = pa.DictionaryArray.from_arrays(videos.indices, by_video)
+    return {"real_path": pa.DictionaryArray.from_arrays(videos.indices, paths), "real_name": videos, "size": sizes}
 
 
 def shows_any(rows: pa.Table, others: pa.Table) -> np.ndarray:
@@ -113,6 +134,7 @@ def shows_any(rows: pa.Table, others: pa.Table) -> np.ndarray:
     That is the same file, or one with the same name in its own data's folder and the same size, as it has after
     the data is moved, copied or prepared.
     """
+    rows, others = (table.select(list(VIDEO_COLUMNS)).cast(pa.schema(VIDEO_COLUMNS)) for table in (rows, others))
     same_file = pc.is_in(rows["real_path"], others["real_path"])
     sized = pc.is_in(_name_and_size(rows), _name_and_size(others), skip_nulls=True)
     ours_unsized = pc.and_(pc.is_null(rows["size"]), pc.is_in(rows["real_name"], others["real_name"]))
@@ -125,7 +147,7 @@ def _name_and_size(rows: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(rows["real_name"], size, pa.scalar("/", pa.large_string()))
 
 
-def _size(path: str) -> int | None:
+def _size(path: bytes) -> int | None:
     """A folder of frames has none, and is known by its name alone."""
     try:
         status = os.stat(path)

@@ -1,9 +1,9 @@
 """Dividing rows into training and held-out ones that never share a video, however its path is spelled."""
 
 import collections
-import functools
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -21,26 +21,37 @@ def real_names(manifest: Manifest) -> pa.DictionaryArray:
     if manifest.is_prepared:
         return written
     root = os.path.realpath(manifest.root)
+    links: list[bytes] = []
 
-    @functools.lru_cache(maxsize=2**14)
-    def look_into(folder: str) -> tuple[str, set[str]]:
-        """Its real name, and the links in it. One listing is far cheaper than a look-up for every file."""
-        try:
-            real = os.path.realpath(os.path.join(root, folder))
+    def real_folder(folder: str) -> str:
+        """Also notes the links in it. One listing is far cheaper than a look-up for every file."""
+        real = os.path.join(root, folder)
+        with contextlib.suppress(OSError, ValueError):
+            real = os.path.realpath(real)
             with os.scandir(real) as entries:
-                return os.path.relpath(real, root), {entry.name for entry in entries if entry.is_symlink()}
-        except (OSError, ValueError):
-            return os.path.relpath(os.path.join(root, folder), root), set()
+                links.extend(os.fsencode(folder + entry.name) for entry in entries if entry.is_symlink())
+        return _as_utf8(os.path.relpath(real, root))
 
-    def real_name(path: str) -> str:
-        folder, name = os.path.split(path)
-        real_folder, links = look_into(folder)
-        if name in links:
-            return name_below(root, os.path.join(root, path))
-        return _as_utf8(os.path.normpath(os.path.join(real_folder, name)))
+    paths = written.dictionary
+    real = with_folders(paths, real_folder)
+    is_link = pc.is_in(paths.cast(pa.large_binary()), pa.array(links, pa.large_binary()))
+    targets = [name_below(root, os.path.join(root, path)) for path in paths.filter(is_link).to_pylist()]
+    real = pc.replace_with_mask(real, is_link, pa.array(targets, pa.large_binary()))
+    return real.cast(pa.large_string()).dictionary_encode().take(written.indices)
 
-    real = pa.array(map(real_name, written.dictionary.to_pylist()), pa.large_string())
-    return real.dictionary_encode().take(written.indices)
+
+def with_folders(paths: pa.Array, renamed: Callable[[str], str]) -> pa.Array:
+    """The normalised paths as bytes, with each folder `renamed`. Python sees only the folders, as files are many."""
+    parts = pc.extract_regex(paths, r"(?s)^(?P<folder>.*/)?(?P<name>[^/]*)$")
+    folders = parts.field("folder").dictionary_encode()
+    new_folders = [renamed(folder) for folder in folders.dictionary.to_pylist()]
+    prefixes = [b"" if folder == "." else os.fsencode(os.path.join(folder, "")) for folder in new_folders]
+    prefix = pa.array(prefixes, pa.large_binary()).take(folders.indices)
+    names = parts.field("name").cast(pa.large_binary())
+    joined = pc.binary_join_element_wise(prefix, names, pa.scalar(b"", pa.large_binary()))
+    is_folder = pc.is_in(names, pa.array(["", ".", ".."], pa.large_binary()))
+    normalised = [os.path.normpath(path) for path in joined.filter(is_folder).to_pylist()]
+    return pc.replace_with_mask(joined, is_folder, pa.array(normalised, pa.large_binary()))
 
 
 def name_below(root: str | os.PathLike, path: str) -> str:

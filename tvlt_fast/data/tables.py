@@ -70,7 +70,8 @@ def _tidy_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return column
     column = pc.utf8_trim_whitespace(column)
-    return pc.if_else(pc.equal(column, ""), None, column)
+    is_blank = pc.equal(column, "")
+    return pc.if_else(is_blank, None, column) if pc.any(is_blank).as_py() else column
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 
 from ..data import fingerprint, shards, splits
 from ..data.manifest import Manifest
-from ..data.row_record import FORMERLY_TRAINED, RowRecord, shows_any
+from ..data.row_record import FORMERLY_TRAINED, SCHEMA, RowRecord, shows_any
 from ..data.survey import survey
 from ..data.tables import ROW
 
 
 def carry_over(old: RowRecord, new: RowRecord, has_splits: bool) -> RowRecord:
     """The new rows with the old hold-out. What was trained on stays on record, and is never held out."""
-    table = new.table
+    table = new.table.cast(SCHEMA)
     if not has_splits:
         held_out = old.rows("val")
         was_held_out = shows_any(table, held_out) | np.isin(_loose_keys(table), _loose_keys(held_out))
@@ -25,7 +25,7 @@ def carry_over(old: RowRecord, new: RowRecord, has_splits: bool) -> RowRecord:
         table = _with_split(table, pc.if_else(pa.array(is_held_out), "val", "train"))
     former = old.trained.filter(~shows_any(old.trained, table.filter(pc.equal(table["split"], "train"))))
     former = _with_split(former, pa.repeat(FORMERLY_TRAINED, len(former)))
-    return dataclasses.replace(new, table=pa.concat_tables([table, former], promote_options="permissive"))
+    return dataclasses.replace(new, table=pa.concat_tables([table, former]))
 
 
 def objection(old: RowRecord, new: RowRecord, manifest: Manifest, unreadable: set[str], workers: int) -> str | None:

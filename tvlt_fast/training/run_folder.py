@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import checksums, files
@@ -70,6 +71,7 @@ class RunFolder:
         self.run = run
         self.recipe = recipe
         self._manifest = manifest
+        self._rows_are_stored = False
         self._decoder = Packing()
 
     def claim(self, ranks: Ranks, accept_changed_data: bool) -> Start:
@@ -126,8 +128,10 @@ class RunFolder:
         text = json.dumps(record | {"validation_set": self._validation_set}, indent=2) + "\n"
         if not (self.run / RUN_FILE).exists():  # first, as it claims the other names
             files.write_text(self.run / RUN_FILE, text)
-        self._rows.write(self.run)
-        del self._rows  # gigabytes, for ten million rows
+        if not self._rows_are_stored:
+            self._rows.write(self.run)
+        del self._rows  # hundreds of megabytes, for ten million rows
+        pa.default_memory_pool().release_unused()
         files.write_text(self.run / RUN_FILE, text)
 
     def publish(self, checkpoint: Path) -> None:
@@ -166,9 +170,11 @@ class RunFolder:
 
     def _carried_rows(self, record: dict[str, Any], workers: int, accept_changed_data: bool) -> RowRecord:
         self._validation_set = record.get("validation_set", 0)
+        brief = RowRecord.read(self.run, ["split", "key"])
+        if brief and brief.fingerprint() == fingerprint.fingerprint(fingerprint.row_keys(self._manifest)):
+            self._rows_are_stored = True
+            return brief
         stored = RowRecord.read(self.run)
-        if stored and stored.fingerprint() == fingerprint.fingerprint(fingerprint.row_keys(self._manifest)):
-            return stored
         new = self._new_rows()
         old = stored or known_rows(self.run, self._manifest)
         if old is None:
