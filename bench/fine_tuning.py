@@ -2,7 +2,10 @@
 
 A clip's class is the direction of the stripes on a disc, drawn in any colour on a noisy ground. Its sound says nothing,
 and so is only something to overfit. In the folder the camera hardly moves; in the shifted test clips it has.
-The encoder is first trained on other stripes, in place of a pretrained model.
+The encoder is first trained on other stripes, in place of a pretrained model. This data was chosen after other
+generated sets showed no gain from augmentation.
+
+The result file has a line for the machine, and then one for each of the settings.
 """
 
 import argparse
@@ -11,12 +14,17 @@ import statistics
 import time
 from pathlib import Path
 
+import cpuinfo
 import numpy as np
+import torch
 
 import tvlt_fast
+from tvlt_fast import files
+from tvlt_fast.cli.doctor import versions
 from tvlt_fast.media.encode import VideoWriter
 from tvlt_fast.media.sound import SAMPLE_RATE
 
+RESULT_FILE = Path(__file__).with_name("results") / "fine-tuning.jsonl"
 SIZE = 112
 Waves = tuple[float, float]  # of the stripes in 8 pixels, down and across
 CLASSES = ((1, 0), (0, 1), (1, 1), (1, -1))
@@ -67,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a new folder for the clips and runs")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--result", type=Path, default=RESULT_FILE, help="the JSON Lines file to write")
     arguments = parser.parse_args()
     out = arguments.out
     if out.exists():
@@ -77,6 +86,7 @@ def main() -> None:
     other = write_folder(out / "other", 300, PRETRAINING_CLASSES, MOVED, seed=3)
     start = tvlt_fast.train("classify-tiny", other, out / "pretrained", **CLIPS, **UNAUGMENTED).run
 
+    lines = [{"cpu": cpuinfo.get_cpu_info().get("brand_raw"), "versions": versions(torch.device("cpu"))}]
     for number, (name, fields) in enumerate(SETTINGS.items()):
         results = []
         for seed in range(arguments.seeds):
@@ -89,7 +99,9 @@ def main() -> None:
             results.append(result)
         by_seed = {column: [round(result[column], 3) for result in results] for column in results[0]}
         means = {column: round(statistics.mean(values), 3) for column, values in by_seed.items()}
-        print(json.dumps({"settings": name} | means | {"by_seed": by_seed}), flush=True)
+        lines.append({"settings": name} | means | {"by_seed": by_seed})
+        print(json.dumps(lines[-1]), flush=True)
+    files.write_text(arguments.result, files.json_lines(lines))
 
 
 if __name__ == "__main__":
