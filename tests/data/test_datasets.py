@@ -161,6 +161,21 @@ def test_a_stray_beside_the_splits_is_named_and_left_out(tmp_path, caplog, stray
     assert f"1 files, such as {stray}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "splits"),
+    [
+        ("train_rgb", "val_rgb", ["train", "val"]),
+        ("k400-Train", "k400-test", ["train", "test"]),
+        ("train", "eval", ["train", "test"]),
+        ("train_station", "test_tube", [None, None]),
+    ],
+)
+def test_splits_under_other_names_do_not_become_classes(tmp_path, first, second, splits):
+    manifest = lay_out(tmp_path, dict.fromkeys([f"{first}/cat/a.mp4", f"{second}/dog/b.mp4"], ""))
+    rows = {row["label"]: row.get("split") for row in manifest.all_cells()}
+    assert rows == dict(zip(("cat", "dog") if splits[0] else (first, second), splits, strict=True))
+
+
 def test_a_stray_beside_a_lone_train_folder_does_not_make_it_a_class(tmp_path):
     manifest = lay_out(tmp_path, dict.fromkeys(["train/cat/a.mp4", "train/dog/b.mp4", "intro.mp4"], ""))
     assert columns(manifest, "label", "split") == [("cat", "train"), ("dog", "train")]

@@ -18,11 +18,13 @@ _FLAT_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:[,\s]++|(?=\])))*+\]")
 
 def decoded(column: str, cell: Any) -> Any:
     """Any other cell is returned as it is."""
-    if column not in LIST_COLUMNS or not isinstance(cell, str) or cell[:1] + cell[-1:] not in ("[]", "{}"):
+    if column not in LIST_COLUMNS or not isinstance(cell, str) or cell[:1] + cell[-1:] not in ("[]", "{}", "()"):
         return cell
     value = _parsed(cell) if len(cell) <= MAX_LENGTH else None
     if isinstance(value, dict):
         return value if column in ("answer", "label") else cell
+    if isinstance(value, tuple | set) and value and all(isinstance(item, str) for item in value):
+        return list(value) if isinstance(value, tuple) else sorted(value)
     if not isinstance(value, list):
         return cell
     is_numbers = bool(value) and all(isinstance(item, int | float) for item in value)

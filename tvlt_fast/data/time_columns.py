@@ -18,6 +18,7 @@ _NAME = re.compile(
     rf"(?:time|timestamp|ts)?(?:in)?({'|'.join(SECONDS_IN)}|frames?(?:idx|index)?)"
 )
 _CUT_OUT = r"_\d{6}_\d{6}\.\w+$"  # how Kinetics names a clip that is cut already
+_PAIRS = (("start", "end"), ("start", "stop"), ("begin", "end"), ("from", "to"), ("t0", "t1"))
 _DATE = r"^\d{4}-\d\d-\d\d"
 
 logger = logging.getLogger("tvlt_fast")
@@ -33,8 +34,11 @@ def find_time_columns(source: str, table: pa.Table, videos: pa.ChunkedArray) -> 
     """By role: start, and end or else duration. Columns named just `start` and `end` come before all others."""
     found = {role: [TimeColumn(role, 1.0)] for role in ("start", "end") if role in table.column_names}
     others = {} if len(found) == 2 else _candidates(table)
-    if others and not pc.all(pc.match_substring_regex(videos, _CUT_OUT)).as_py():
+    unknown = None if found or others else _unknown_start(table)
+    if (others or unknown) and not pc.all(pc.match_substring_regex(videos, _CUT_OUT)).as_py():
         found = others | found
+        if unknown:
+            _warn_unread(source, unknown)
     if offsets := found.pop("offset", None):  # the end beside an onset, and the start beside a duration
         if "start" in found and found["start"][0].name.startswith("onset"):
             found.setdefault("end", offsets)
@@ -61,6 +65,16 @@ def _candidates(table: pa.Table) -> dict[str, list[TimeColumn]]:
             counts_frames, word, unit = parts.groups()
             found.setdefault(ROLES[word], []).append(TimeColumn(name, None if counts_frames else SECONDS_IN.get(unit)))
     return found
+
+
+def _unknown_start(table: pa.Table) -> str | None:
+    """The first of two columns that look like a span of the row's own file, such as start_min and end_min."""
+    names = table.column_names
+    for name in names:
+        is_paired = any(first in name and name.replace(first, last) in names for first, last in _PAIRS)
+        if is_paired and not name.startswith("source") and not _holds_dates(table[name]):
+            return name
+    return None
 
 
 def _holds_dates(column: pa.ChunkedArray) -> bool:
