@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 
 import numpy as np
 import PIL.Image
@@ -78,6 +79,24 @@ def test_prepare_spares_what_is_put_beside_its_shards(clips, tmp_path):
     before = snapshot(tmp_path)
     cli(*arguments)
     assert snapshot(tmp_path) == before
+
+
+def test_prepare_does_not_take_someone_elses_shard_for_a_damaged_one(clips, tmp_path):
+    arguments = "prepare", clips.with_name("000.mp4"), "--out", tmp_path, "--workers", 0
+    cli(*arguments)
+    with tarfile.open(tmp_path / "shard-000007.tar", "w") as tar:
+        tar.add(clips.with_name("001.mp4"), "001.mp4")
+    assert_refused(tmp_path, "has none of these rows", *arguments)
+
+
+def test_a_tilde_in_out_is_the_home_folder(clips, tmp_path, monkeypatch):
+    """A shell leaves it as it is in --out=~/run."""
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    cli("prepare", clips.with_name("000.mp4"), "--out=~/shards", "--workers", 0)
+    cli(*train_arguments("~/shards", "~/run", steps=1, window_samples=524_287))
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert (tmp_path / "home/run/config.json").exists()
 
 
 def test_a_submission_replaces_only_a_submission(runs, clips, tmp_path):

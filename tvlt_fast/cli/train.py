@@ -40,7 +40,7 @@ def command(recipe: str, data: str, run: str, accept_changed_data: bool, **flags
 
     try:
         try:
-            run_recipe(chosen, data, Path(run), report, accept_changed_data)
+            run_recipe(chosen, data, Path(run).expanduser(), report, accept_changed_data)
         finally:
             bar.stop()
     except Stopped as stop:

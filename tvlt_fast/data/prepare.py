@@ -59,7 +59,7 @@ def prepare(
         raise DataError(f"{manifest.name} has no column named {' or '.join(TEXT_COLUMNS)} to speak")
     if manifest.is_prepared:
         raise DataError(f"{manifest.root} is prepared already")
-    out = Path(out)
+    out = Path(out).expanduser()
     layout = Layout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
     plan: dict[str, Any] = {"window_samples": layout.window_samples, "frames_a_window": layout.frames}
     plan |= {field: getattr(settings, field) for field in shards.FRAME_FIELDS}

@@ -58,6 +58,9 @@ class ShardFolder:
         named = set(pc.unique(indexed["video"]).to_pylist()) if indexed else set()
         missing = named - {shard.path.name for shard in found}
         damaged = [shard for shard in found if not shard.is_whole]
+        for shard in damaged:
+            if not len(shard.entries) and shard.path.name not in named and shard.path.stat().st_size:
+                raise DataError(f"{shard.path} has none of these rows; move it away, and the same command carries on")
         if missing or damaged:
             self._retire_index()
         for name in sorted(missing):
