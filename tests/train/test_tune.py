@@ -41,8 +41,8 @@ def test_the_smallest_fast_micro_batch_that_fits_is_remembered(monkeypatch, tmp_
     timings = list(micro_batch.time_sizes(*chosen(), {}))
     assert [each.micro_batch for each in timings] == list(micro_batch.SIZES[:sizes])
     assert micro_batch.remember_best(timings, *chosen()) == best
-    changes = {"seed": 1}, {"micro_batch": 3}, {"num_frames": 2}
-    assert [micro_batch.micro_batch_for(*chosen(**change)) for change in changes] == [best, 3, 32]
+    changes = {"seed": 1}, {"micro_batch": 3}, {"num_frames": 2}, {"freeze_encoder": True}
+    assert [micro_batch.micro_batch_for(*chosen(**change)) for change in changes] == [best, 3, 32, 32]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")

@@ -35,5 +35,6 @@ def micro_batch_file(recipe: Recipe, task: Task, device: torch.device) -> Path:
     precision = "bf16" if training.precision == "auto" else training.precision
     shapes = [dataclasses.asdict(section) for section in (task.model.config, recipe.clips, recipe.task)]
     del shapes[0]["outputs"]  # `tune` does not know the data's labels
-    digest = hashlib.sha256(json.dumps([shapes, precision, training.recompute]).encode()).hexdigest()[:12]
+    memory = [shapes, precision, training.recompute, training.freeze_encoder]
+    digest = hashlib.sha256(json.dumps(memory).encode()).hexdigest()[:12]
     return cache_folder(torch.cuda.get_device_name(device)) / f"micro-batch-{recipe.task_name}-{digest}.txt"
