@@ -81,6 +81,17 @@ def test_a_signal_anywhere_saves_the_last_whole_step(
     assert (tmp_path / "best").readlink() == (undisturbed / "best").readlink()
 
 
+@pytest.mark.parametrize(("handler", "status", "step"), [(signal.SIG_DFL, 129, 2), (signal.SIG_IGN, 0, 3)])
+def test_a_terminal_that_closes_saves_the_run_unless_under_nohup(clips, tmp_path, monkeypatch, handler, status, step):
+    on_call(monkeypatch, Trainer, "accumulate", 3, lambda: os.kill(os.getpid(), signal.SIGHUP))
+    inherited = signal.signal(signal.SIGHUP, handler)
+    try:
+        cli(*train_arguments(clips, tmp_path, steps=3), status=status)
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
+    assert saved_steps(tmp_path) == [step]
+
+
 @pytest.mark.parametrize(("owner", "name", "number", "step"), [(Trainer, "accumulate", 3, 2), (loop, "score", 1, 4)])
 def test_even_an_unforeseen_error_saves(clips, undisturbed, tmp_path, monkeypatch, owner, name, number, step):
     on_call(monkeypatch, owner, name, number, fail)

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C: they end slow work at once, and wait while the weights or the run's files are being changed."""
+"""SIGTERM, SIGHUP and Ctrl-C end slow work at once, and wait while the weights or the run's files are being changed."""
 
 import contextlib
 import os
@@ -23,7 +23,10 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup, a run outlives its terminal
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 self._earlier_handlers[number] = signal.signal(number, self._handle)
         return self
 
