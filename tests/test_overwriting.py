@@ -35,6 +35,11 @@ def test_train_takes_no_name_that_a_folder_has_already(clips, tmp_path, name):
     assert_refused(tmp_path, f"holds {name.split('/')[0]}, and no run.json", *train_arguments(clips, tmp_path))
 
 
+def test_a_run_is_not_a_file(clips, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert_refused(tmp_path, "is a file", *train_arguments(clips, tmp_path / "notes"))
+
+
 def test_train_shares_a_folder_and_spares_what_is_put_there_later(clips, tmp_path):
     (tmp_path / "slurm.out").write_text("mine")
     (tmp_path / "checkpoints").mkdir()

@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,6 +47,28 @@ def test_it_gives_the_commands_run_and_leaves_the_process_as_it_was(clips, tmp_p
     assert (outcome.step, outcome.metrics) == (2, metrics(outcome.run)[-1])
     cli(*train_arguments(clips, tmp_path / "command", steps=2))
     assert losses(tmp_path / "python") == losses(tmp_path / "command")
+
+
+def test_numbers_from_numpy_are_fields(clips, tmp_path):
+    outcome = tvlt_fast.train(
+        "pretrain-tiny", clips, tmp_path, steps=np.int64(1), learning_rate=np.float32(0.5), **FIELDS
+    )
+    assert (outcome.step, outcome.metrics["learning_rate"]) == (1, 0.5)
+
+
+def test_a_model_object_is_neither_given_damaged_weights_nor_trained_in_half_precision(clips, tmp_path, caplog):
+    def train(model):
+        tvlt_fast.train("classify-tiny", clips, tmp_path, model=model, steps=1, **CLIP_FIELDS)
+
+    with pytest.raises(TvltError, match=r"call model\.float"):
+        train(small_classifier().bfloat16())
+    with caplog.at_level("INFO", "tvlt_fast"):
+        train(small_classifier())
+    assert "4 labels: blue, green, red, yellow" in caplog.text
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-64] + bytes(range(64)))
+    with pytest.raises(TvltError, match="is damaged"):
+        train(small_classifier())
 
 
 def test_ctrl_c_saves_and_then_interrupts_the_program(clips, tmp_path, request):

@@ -1,5 +1,6 @@
 """The length, the batch and the hold-out follow the data, and a run keeps what it began with."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,8 +19,9 @@ from tvlt_fast.data.manifest import Manifest
 from tvlt_fast.data.splits import assign_splits, real_names
 from tvlt_fast.errors import RunError, SettingError
 from tvlt_fast.files import read_json_lines
+from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.training import checkpoints
+from tvlt_fast.training import checkpoints, launch
 from tvlt_fast.training.defaults import for_new_run
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -146,3 +149,22 @@ def test_the_manuals_comparison_is_that_of_the_result_file():
     _machine, *results = read_json_lines(root / "bench/results/fine-tuning.jsonl")
     expected = [(f"{row['top1']:.0%}", f"{row['top1_shifted']:.0%}", f"{row['cpu_seconds']:.0f}") for row in results]
     assert re.findall(r"\| (\d+%) \| (\d+%) \| (\d+) s \|", (root / "docs/fine-tuning.md").read_text()) == expected
+
+
+def test_a_run_cannot_resume_on_more_ranks_than_the_batch_that_it_keeps(clips, tmp_path, monkeypatch):
+    fields = {name: value for name, value in QUICK.items() if name != "batch"} | {"max_epochs": 1, "workers": 0}
+    tvlt_fast.train("classify-tiny", clips, tmp_path, steps=1, **fields)
+    ranks = Ranks(torch.device("cpu"), world_size=12)
+    monkeypatch.setattr(launch, "init_distributed", lambda _device: contextlib.nullcontext(ranks))
+    monkeypatch.setattr(Ranks, "gather", lambda _self, value: [value])
+    with pytest.raises(RunError, match="batch is 8, which leaves some of the 12 ranks without a clip"):
+        tvlt_fast.train("classify-tiny", clips, tmp_path, steps=2, **fields)
+
+
+def test_a_run_resumes_without_its_labels_file(clips, tmp_path):
+    labels = tmp_path / "labels.json"
+    labels.write_text('["red", "green", "blue", "yellow"]')
+    fields = QUICK | {"labels_file": labels, "workers": 0}
+    tvlt_fast.train("classify-tiny", clips, tmp_path / "run", steps=1, **fields)
+    labels.unlink()
+    assert tvlt_fast.train("classify-tiny", clips, tmp_path / "run", steps=2, **fields).step == 2

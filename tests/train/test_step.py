@@ -173,7 +173,7 @@ def test_a_step_reads_nothing_back_from_the_device(monkeypatch, name, fields):
         if HAS_GPU:
             torch.cuda.set_sync_debug_mode("error")
         try:
-            assert trained.train_step(1, [batch]).is_cpu
+            assert trained.train_step(1, [batch, batch]).is_cpu  # by gradient caching, where clips are contrasted
         finally:
             if HAS_GPU:
                 torch.cuda.set_sync_debug_mode("default")

@@ -37,7 +37,9 @@ def for_resumed_run(recipe: Recipe, stored: dict[str, Any], steps_in_force: int)
     """So the same command carries on, though the data has been mended or the recipe's defaults have changed."""
     if stored["task"] != recipe.task_name:
         return recipe
-    kept = {"layer_decay", "head_learning_rate", *TASKS[recipe.task_name].fields_from(recipe.task, ())}
+    spec = TASKS[recipe.task_name]
+    from_data = spec.fields_from(spec.settings_class(), ())  # only its names count, and a labels_file may be gone
+    kept = {"layer_decay", "head_learning_rate", *from_data}
     if recipe.training.max_epochs:
         kept.update(SIZED_FIELDS)
     if recipe.task_name == "classify":

@@ -9,10 +9,12 @@ import signal
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import nn
 
-from .. import files
+from .. import checksums, files
 from ..data.manifest import Manifest
 from ..data.shards import check_serves
 from ..data.source import open_source
@@ -60,7 +62,7 @@ def train(
     A `model` object is trained in place. The main rank calls `report` after each step. After Ctrl-C or SIGTERM the run
     is saved, and then the signal has its usual effect.
     """
-    fields = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in fields.items()}
+    fields = {name: _plain(value) for name, value in fields.items()}
     model_object = None
     if isinstance(model, str):
         fields["model"] = model
@@ -90,9 +92,6 @@ def run_recipe(
     with contextlib.ExitStack() as held:
         ranks = held.enter_context(init_distributed(recipe.training.device))
         held.enter_context(process.borrowed_for(ranks.device))
-        batch = recipe.training.batch
-        if batch < ranks.world_size:
-            raise RunError(f"batch is {batch}, which leaves some of the {ranks.world_size} ranks without a clip")
         manifest = open_source(data)
         check_serves(manifest, recipe.clips)
         folder = RunFolder(run, recipe, manifest)
@@ -127,6 +126,8 @@ def _build_loop(
     held: contextlib.ExitStack,
 ) -> Loop:
     settings = recipe.training
+    if settings.batch < ranks.world_size:  # a resumed run keeps its batch, so this is known only now
+        raise RunError(f"batch is {settings.batch}, which leaves some of the {ranks.world_size} ranks without a clip")
     training = manifest.select(start.is_training)
     validation = manifest.select(start.is_validation)
     logger.info("%d rows to train on and %d held out, on %s", len(training), len(validation), ranks.device)
@@ -135,6 +136,8 @@ def _build_loop(
     process.seed_generators(settings.seed, ranks.device)
     labelled = training if manifest.has("split") else manifest  # a random hold-out could take a whole class
     task = _task_for(recipe, model, start.checkpoint, labelled)
+    if labels := list(task.model.labels):  # so that folders which were taken for the wrong thing show at once
+        logger.info("%d labels: %s", len(labels), ", ".join(labels[:8]) + ", ..." * (len(labels) > 8))
     for rows in (training, validation):
         check_labels(task, rows, training=True)
     task = task.for_rows(training.all_cells)
@@ -149,6 +152,7 @@ def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labe
     if model is None:
         return recipe.load_task(checkpoint) if checkpoint else recipe.build_task(labelled.all_cells())
     if checkpoint:
+        checksums.verify_weights(checkpoint, (weights.TENSOR_FILE, weights.CONFIG_FILE))
         try:
             model.load_state_dict(safetensors.torch.load_file(checkpoint / weights.TENSOR_FILE))
         except RuntimeError as error:
@@ -161,11 +165,21 @@ def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labe
     return recipe.task_on(model)
 
 
+def _plain(value: Any) -> Any:
+    """A path, or a number from a sweep in NumPy, as a recipe holds it."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _document(folder: Path) -> dict[str, Any]:
     return json.loads((folder / weights.CONFIG_FILE).read_bytes())
 
 
 def _fields_for(model: Model, fields: dict[str, Any]) -> dict[str, Any]:
+    for name, param in model.named_parameters():
+        if param.requires_grad and param.dtype != torch.float32:
+            raise SettingError(f"{name} is {param.dtype}; trained weights stay in float32, so call model.float() first")
     if model.name not in MODELS:
         register_model(type(model))
     for name in ("init", *(field.name for field in dataclasses.fields(model.config_class))):

@@ -54,6 +54,8 @@ def refuse_foreign(run: Path, data: str | os.PathLike) -> None:
     inputs = Path(data).expanduser().resolve()
     if inputs == run.resolve() or any(inputs.is_relative_to((run / name).resolve()) for name in OWN_NAMES):
         raise RunError(f"--out {run} would write over or among the data, {data}; choose another --out")
+    if run.is_file():
+        raise RunError(f"{run} is a file; --out must be a folder")
     record = read_record(run)
     names: tuple[str, ...] = OWN_NAMES if record is None else ()
     if record and record["format_version"] == 1 and RowRecord.read(run) is None:
