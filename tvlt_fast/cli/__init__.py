@@ -67,4 +67,5 @@ def main() -> None:
     for name in ("tvlt_fast", "tvlt_kernels"):
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-        logger.handlers, logger.propagate = [ConsoleHandler()], False
+        logger.handlers = [ConsoleHandler()]
+        logger.propagate = False

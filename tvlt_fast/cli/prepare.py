@@ -14,7 +14,8 @@ from .options import given, recipe_options, workers_option
 from .printing import printable, progress_bar, warn_skipped
 
 SHOWN = 20
-VOICE, WHISPER = "en_US-ljspeech-medium", "openai/whisper-small"
+VOICE = "en_US-ljspeech-medium"
+WHISPER = "openai/whisper-small"
 
 
 @click.command("prepare")

@@ -16,7 +16,9 @@ from .manifest import STORED_COLUMNS, Manifest
 from .tables import ROW
 
 FORMAT_VERSION = 2
-PLAN_FILE, INDEX_FILE, SKIPPED_FILE = "shards.json", "index.parquet", "skipped.jsonl"
+PLAN_FILE = "shards.json"
+INDEX_FILE = "index.parquet"
+SKIPPED_FILE = "skipped.jsonl"
 VERSION_1_INDEX_FILE = "index-1.parquet"  # kept on repairing, as it is how the runs of that version know their data
 FRAME_FIELDS = ("frame_height", "frame_width", "letterbox")
 

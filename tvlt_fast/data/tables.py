@@ -20,8 +20,9 @@ import pyarrow.parquet
 from ..errors import DataError
 from .listing import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
-CSV_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson"), (".parquet", ".pq")
-SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES, *PARQUET_SUFFIXES)
+CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+JSON_SUFFIXES = (".jsonl", ".ndjson")
+SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".pq")
 ROW = "#row"  # the column of row numbers, as a spreadsheet would show them
 HEADER_ROWS = 50  # how far down the header may be
 _MEDIA_SUFFIX = "|".join(map(re.escape, VIDEO_SUFFIXES + ANIMATION_SUFFIXES + IMAGE_SUFFIXES))

@@ -24,14 +24,16 @@ READERS = {
 
 def read(folder: Path) -> Manifest | None:
     """None if the folder is not one of them."""
-    found = [
-        (name, reader) for name, (marks, reader) in READERS.items() if any(any(folder.glob(each)) for each in marks)
-    ]
-    found += [("VCR", vcr.read)] * bool(vcr.tables_in(folder))  # first, as its tables would pass for VQA's
-    found += [("VQA", vqa.read_authors)] * vqa.is_authors(folder)
-    found += [("Places audio captions", retrieval.read_places)] * retrieval.is_places(folder)
-    found += [("Kinetics", kinetics.read)] * bool(kinetics.tables_in(folder))
-    return _read_as(folder, *found[0]) if found else None
+    for name, (marks, reader) in READERS.items():
+        if any(any(folder.glob(mark)) for mark in marks):
+            return _read_as(folder, name, reader)
+    if vcr.tables_in(folder):  # first, as its tables would pass for VQA's
+        return _read_as(folder, "VCR", vcr.read)
+    if vqa.is_authors(folder):
+        return _read_as(folder, "VQA", vqa.read_authors)
+    if retrieval.is_places(folder):
+        return _read_as(folder, "Places audio captions", retrieval.read_places)
+    return _read_as(folder, "Kinetics", kinetics.read) if kinetics.tables_in(folder) else None
 
 
 def read_kinetics_table(path: Path) -> Manifest | None:
