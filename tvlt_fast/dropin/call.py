@@ -56,6 +56,8 @@ def _on_our_ops(block: nn.Module, status: Status, arguments: tuple, keywords: di
     mask: Any = given.get(signature.mask or "")
     if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.is_meta or x.ndim != 3 or x.numel() == 0:
         return "its input is not a plain tensor of [batch, length, width]"
+    if masks.is_captured(x) and status.obstacle is not None:  # the warm-up ran none of our ops, and no trial can now
+        return status.obstacle
     batch, length = x.shape[:2] if is_batch_first(block, layout) else (x.shape[1], x.shape[0])
     tokens = gain.Tokens(x, batch, length, mask is not None)
     # By its first plan and before the fingerprint, so that a model that gains nothing loses next to nothing.
@@ -121,6 +123,8 @@ def _choose_attention(plan: Plan, tokens: gain.Tokens, mask: Any, kind: masks.Ma
         only_hides_keys, keys = masks.read(mask, kind)
         if not only_hides_keys:
             return "its mask does more than hide keys, or hides all of a row's keys"
+        if keys is None and masks.waits(mask):
+            gain.routes(plan, tokens)  # if this warms up a CUDA graph, that cannot tell that the mask hides nothing
     elif kind is not None:
         if kind not in plan.any_masks:
             return "its mask would have to be read back from the device"

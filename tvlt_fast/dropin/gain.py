@@ -10,7 +10,6 @@ import tvlt_kernels as ops
 from tvlt_kernels import compute_dtype
 
 from . import attention
-from .masks import in_graph
 from .probe import Plan
 from .twin import isolated
 
@@ -36,9 +35,10 @@ def no_gain(plan: Plan, tokens: Tokens) -> str | None:
     if plan.materialises and batch * plan.heads * length**2 >= MIN_SCORES:
         return None
     flops = batch * length * plan.width * (8 * plan.width + 4 * plan.hidden + 4 * length)
-    if not in_graph(x) and flops < _min_flops(x.device):
+    # A CUDA graph has no launches to pay for either, but it can hold only the ops that its warm-up has run.
+    if not torch.compiler.is_compiling() and flops < _min_flops(x.device):
         return "the batch is so small that the host sets the pace, and our kernels cost more to launch"
-    if "kernel" not in _routes(plan, tokens):
+    if "kernel" not in routes(plan, tokens):
         return f"none of our kernels is faster than PyTorch on {x.device.type} in {compute_dtype(x)}"
     return None
 
@@ -47,7 +47,7 @@ def prefers_sdpa(plan: Plan, tokens: Tokens) -> bool:
     """Packing pays only with our kernel, or where it lets PyTorch skip hidden keys without waiting for a device."""
     if ops.active_backend() != "auto":
         return False
-    route = _routes(plan, tokens)[0]
+    route = routes(plan, tokens)[0]
     return not tokens.is_masked if route == "library" else route == "reference" and not tokens.x.is_cpu
 
 
@@ -58,8 +58,8 @@ def _min_flops(device: torch.device) -> float:
     return MIN_FLOPS if torch.cuda.get_device_capability(device) >= (9, 0) else MIN_FLOPS / 2
 
 
-def _routes(plan: Plan, tokens: Tokens) -> tuple[str, ...]:
-    """Of the ops that the block would run on, attention first."""
+def routes(plan: Plan, tokens: Tokens) -> tuple[str, ...]:
+    """Of the ops that the block would run on, attention first. The first call runs their trials."""
     x, batch, length, is_masked = tokens
     # Attention has a trial for each of these ranges of length, and for a lone sequence.
     length = 256 if length <= 256 else 1024 if length <= 1024 else 1025

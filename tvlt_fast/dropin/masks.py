@@ -70,8 +70,12 @@ def for_sdpa(mask: Tensor, kind: MaskKind) -> Tensor:
     return mask if kind.meaning == ADDS else mask.bool() if kind.meaning == KEEPS else ~mask
 
 
+def is_captured(tensor: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def in_graph(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_compiling() or is_captured(tensor)
 
 
 def waits(mask: Tensor) -> bool:
