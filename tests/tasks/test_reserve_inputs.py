@@ -36,12 +36,21 @@ def test_a_quiet_segment_stays_quiet_beside_a_loud_one():
     batch = batch_of(2, num_frames=2)
     noise = batch.waveforms[0].chunk(2)[0]
     waveform = torch.cat([noise, noise / 1000])
-    batch = dataclasses.replace(batch, waveforms=torch.stack([waveform, waveform / 50]))
+    batch = dataclasses.replace(batch, waveforms=torch.stack([waveform, waveform / 2]))
     mel = mel_thirds(batch, 2, 10).unflatten(0, (2, 2, 3))
     loud, quiet = mel[0].expm1()
     assert loud.mean() > 1
     torch.testing.assert_close(quiet * 1e6, loud, rtol=1e-3, atol=1e-3)  # 60 dB
     torch.testing.assert_close(mel[1], mel[0], rtol=1e-3, atol=1e-5)  # each clip has a gain of its own
+
+
+def test_a_window_of_nothing_but_faint_noise_stays_quiet():
+    """As a pause in a long video does in the release, which sets one gain for the whole file."""
+    batch = batch_of(2, num_frames=2)
+    noise = batch.waveforms[0] / batch.waveforms[0].abs().max()
+    batch = dataclasses.replace(batch, waveforms=torch.stack([noise, noise / 1000]))
+    loud, quiet = mel_thirds(batch, 2, 10).expm1().chunk(2)
+    torch.testing.assert_close(quiet * 1e4, loud, rtol=1e-3, atol=1e-3)  # 60 dB down, and raised by 20
 
 
 @pytest.mark.parametrize("samples", [0, 3, 5000])

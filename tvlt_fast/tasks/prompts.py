@@ -16,6 +16,8 @@ from ..models.reserve import Reserve
 from ..models.reserve.sequences import MASK, START, THIRDS, JointSequence
 from ..models.text import Text
 
+MAX_GAIN = 10  # 20 dB
+
 
 class Prompt(NamedTuple):
     """Words about one of a batch's clips. A model with a mask token puts it between the two parts."""
@@ -131,9 +133,10 @@ def mel_thirds(batch: Batch, segments: int, size: int) -> Tensor:
     ]
     pieces = torch.stack(padded)
     mel, frames = ops.log_mel(pieces.flatten(0, 1), torch.tensor(lengths).repeat_interleave(segments), style="reserve")
-    # The op brings each segment's peak to 1. Scaling its energy back leaves just the whole clip's peak at 1.
+    # The op brings each segment's peak to 1, and scaling its energy back leaves one gain for the whole window.
+    # The release's is the whole video's, which we do not decode. The limit keeps a pause from sounding like speech.
     peaks = pieces.amax(2).maximum(-pieces.amin(2))
-    gains = peaks / peaks.amax(1, keepdim=True).clamp(min=1e-9)
+    gains = peaks / peaks.amax(1, keepdim=True).clamp(min=1 / MAX_GAIN)
     mel = (mel.expm1() * gains.view(-1, 1, 1).square()).log1p()
     taken = (frames // THIRDS).clamp(max=size)[:, None, None]
     gaps = (frames[:, None, None] - THIRDS * taken) // (THIRDS + 1)
