@@ -1,6 +1,7 @@
 """The names of classes: which spellings are one class, and files that list them."""
 
 import collections
+import functools
 import json
 import logging
 import re
@@ -19,6 +20,7 @@ def label_name(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
+@functools.lru_cache(maxsize=2**16)
 def label_key(name: str) -> str:
     """The same for spellings that differ only in case, spacing, Unicode form or a spreadsheet's trailing .0."""
     name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())

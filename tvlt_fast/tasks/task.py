@@ -115,7 +115,8 @@ class Evaluator:
             for forward in task.passes(batch):  # ranks do not keep in step here, so each contrasts its own clips
                 for term, total in forward().items():
                     sums[terms.index(term)] += total
-        return Evaluation(task.means_of(rows.ranks.sum_(sums), rows.ranks.sum_(counts)))
+        # On the host, where a signal can end the wait for a rank that has left.
+        return Evaluation(task.means_of(rows.ranks.sum_(sums.cpu()), rows.ranks.sum_(counts)))
 
     def score(self, task: "Task", rows: Rows) -> Evaluation:
         """What `tvlt-fast eval` reports."""
