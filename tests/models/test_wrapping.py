@@ -127,3 +127,13 @@ def test_lora_trains_every_adapter_and_merges():
 def test_ddp_and_fsdp_give_the_mean_of_the_ranks_gradients():
     out, _messages = finish(start([], ranks=2, program=("-m", "tests.models.on_two_ranks")))
     assert sorted(out.split()) == ["ddp", "ddp-classifier", "fsdp", "fsdp-classifier"]
+
+
+def test_a_head_may_have_no_float_weights():
+    """As after dynamic quantisation."""
+    model = small()
+    model.classifier = nn.Identity()
+    model.matching_head = nn.Identity()
+    clips = random_clips([20, 33], frames=1)
+    torch.testing.assert_close(model(*clips), model.embed(*clips))
+    torch.testing.assert_close(model.match(*clips), model.embed(*clips)[:, 0])

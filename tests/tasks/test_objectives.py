@@ -124,3 +124,16 @@ def test_flops_are_counted_only_while_asked():
         stack(torch.zeros(5, 8), plan)
     stack(torch.zeros(5, 8), plan)
     assert (counter.take(), counter.take()) == (2 * (2 * 12 * 8 * 8 * 5 + 4 * 5 * 5 * 8), 0)
+
+
+@pytest.mark.parametrize("name", ["classify", "vqa", "vatt-classify", "merlot-qa", "reserve-choice"])
+def test_autocast_does_not_round_a_classifiers_logits_into_ties(name):
+    """Near 8, bf16's steps are 0.06, and a tie is scored as a miss."""
+    rows = [cells | {"answer": cells["label"]} for cells in labelled_rows(4)]
+    task = task_of(f"{name}-tiny", rows)
+    task.model.eval().classifier.out.bias.data.fill_(8)
+    task.model.classifier.out.weight.data.mul_(0.01)
+    batch = full_batch(clips_of(f"{name}-tiny"), 1, CPU, rows[0])
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        (logits,) = task.evaluator.logits(batch)
+    assert len(logits.unique()) == 4

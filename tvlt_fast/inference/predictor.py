@@ -20,7 +20,7 @@ from ..models.tvlt import Tvlt
 from ..models.tvlt.plan import Output
 
 BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
-FLOAT32_HEADS = "matching_head.", "ranking_head."
+FLOAT32_HEADS = "matching_head.", "ranking_head.", "classifier."
 
 # A process may capture only one graph at a time, and graphs share their buffers and cuBLAS's workspace. So all
 # Predictors queue their work under one lock, and on one stream for each GPU.

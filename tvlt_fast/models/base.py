@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..batch import ClipSettings
 from ..errors import SettingError, WeightsError
 from ..settings import Settings, setting
-from . import weights
+from . import heads, weights
 from .tokenizer import Tokenizer
 from .transformer import Transformer
 
@@ -105,7 +105,7 @@ class Model(nn.Module, abc.ABC):
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """The classifier's logits if there is one, and else the states from `embed`, whose arguments it takes."""
         states = self.embed(*inputs, **options)
-        return states if self.classifier is None else self.classifier(states)
+        return states if self.classifier is None else heads.logits_of(self.classifier, states)
 
     def set_activation_checkpointing(self, enabled: bool = True) -> None:
         """Save memory in training: keep only each block's input, and run the block again in the backward."""

@@ -1,10 +1,22 @@
 """The small networks that read a token's final state."""
 
+import contextlib
 from collections import OrderedDict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+import tvlt_kernels as ops
 
 from .layers import linear
+
+
+def logits_of(head: nn.Module, states: Tensor) -> Tensor:
+    """Outside autocast, in the head's own precision: bf16 logits tie often, and a tie is scored as a miss."""
+    weight = next((param for param in head.parameters() if param.is_floating_point()), states)  # it may be quantised
+    is_autocast = ops.compute_dtype(weight) != weight.dtype
+    with torch.autocast(states.device.type, enabled=False) if is_autocast else contextlib.nullcontext():
+        return head(states.to(weight.dtype))
 
 
 def _pooler(width: int) -> dict[str, nn.Module]:

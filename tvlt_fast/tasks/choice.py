@@ -15,6 +15,7 @@ import tvlt_kernels as ops
 
 from ..batch import Batch, Cells, ClipInfo, ClipSettings, Needs
 from ..errors import DataError, SettingError
+from ..models.heads import logits_of
 from ..settings import Settings, setting
 from .prompts import Prompt, read_prompts
 from .supervised import (
@@ -157,7 +158,7 @@ def _classifier_scores(model: Any, batch: Batch, choices: list[list[str]], evide
         kind = kind_of(clip.cells)
         prompts += [Prompt(place, f"{cell(clip.cells, 'question')} {kind}: {choice}") for choice in choices[place]]
         columns += [[KINDS.index(kind)]] * len(choices[place])
-    outputs = model.classifier(read_prompts(model, batch, prompts, evidence))
+    outputs = logits_of(model.classifier, read_prompts(model, batch, prompts, evidence))
     return outputs.gather(1, ops.to_device(torch.tensor(columns), outputs.device))[:, 0]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch, Needs
+from ..models.heads import logits_of
 from ..models.merlot import Merlot
 from ..models.patches import Patches
 from ..models.reserve import Reserve
@@ -50,7 +51,7 @@ def _embed_with_no_prompt(model: Merlot | Reserve, batch: Batch) -> Tensor:
 def classifier_logits(model: Any, batch: Batch) -> Tensor:
     if isinstance(model, Tvlt):
         return model(plan=plan_summary(model, batch, "classify")).float()
-    return model.classifier(embed_clips(model, batch)).float()
+    return logits_of(model.classifier, embed_clips(model, batch)).float()
 
 
 def plan_summary(model: Tvlt, batch: Batch, output: Output) -> Plan:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..batch import Batch, Cells, ClipSettings, Needs
 from ..errors import DataError
+from ..models.heads import logits_of
 from ..models.merlot import Merlot
 from ..settings import setting
 from .prompts import Prompt, read_prompts
@@ -35,7 +36,7 @@ def build(model: Merlot, settings: OpenQaSettings, _clips: ClipSettings) -> Task
         except BadLabel as error:  # only `predict` comes here with rows that were not checked
             raise DataError(f"a row needs a question (--text): {error}") from error
         assert model.classifier is not None
-        return model.classifier(read_prompts(model, batch, prompts, settings.evidence)).float()
+        return logits_of(model.classifier, read_prompts(model, batch, prompts, settings.evidence)).float()
 
     subtitles = settings.evidence == "subtitles"
     needs = Needs(sound=False, text_columns=("text",) * subtitles, text_required=subtitles)

@@ -3,13 +3,12 @@
 Every use is one `forward`, which runs a plan from plan.py and never waits for the device.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import tvlt_kernels as ops
 from tvlt_kernels import Lengths
@@ -172,7 +171,7 @@ class Tvlt(Model):
         if plan.output == "classify":
             if self.classifier is None:
                 raise ValueError("this model has no classifier (outputs is 0)")
-            return self.classifier(states)
+            return heads.logits_of(self.classifier, states)
         if plan.output == "words":
             return self.word_head(states)
         if plan.output == "reconstruct":
@@ -199,11 +198,9 @@ class Tvlt(Model):
         return encoder(join([*cls, *parts], plan.places), plan.stack)
 
     def match_logits(self, states: Tensor) -> Tensor:
-        """Outside autocast, as bf16 logits would tie all the time."""
-        head = self.match_head
-        is_autocast = ops.compute_dtype(self.cls_token) != self.cls_token.dtype
-        with torch.autocast(states.device.type, enabled=False) if is_autocast else contextlib.nullcontext():
-            return head(states.to(next(head.parameters()).dtype))[:, 0]
+        """One head scores a pair, in training and after it. Retrieval weights may have their own."""
+        head = self.matching_head if self.ranking_head is None else self.ranking_head
+        return heads.logits_of(head, states)[:, 0]
 
     def _all_states(self, parts: list[Tensor], plan: FusionPlan) -> list[Tensor]:
         """The final states, then those of each planned layer; each has [CLS] and the parts one after another."""
@@ -228,11 +225,6 @@ class Tvlt(Model):
         patches = Patches.of_video(video, frame_counts, static)
         self._check_frames(video.shape[1])
         return patches
-
-    @property
-    def match_head(self) -> nn.Module:
-        """The one head that scores a pair, in training and after it. Retrieval weights may have their own."""
-        return self.matching_head if self.ranking_head is None else self.ranking_head
 
     @property
     def reads_text(self) -> bool:
