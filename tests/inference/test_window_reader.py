@@ -8,16 +8,19 @@ from unittest import mock
 
 import av
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.media.support import numbers_of, remux, write_video
+from tests.media.support import numbers_of, picture, remux, write_video
 from tests.media.test_frames import KINDS
 from tests.media.test_sound import with_damaged_sound
+from tests.train.support import cli
 from tvlt_fast import MediaError, load_clip
 from tvlt_fast.batch import SOUND, ClipSettings
+from tvlt_fast.data.reader import open_row
 from tvlt_fast.data.source import open_inputs
 from tvlt_fast.data.windows import WindowReader
 from tvlt_fast.media import container, frames, sound
@@ -176,6 +179,25 @@ def test_a_worker_that_dies_in_a_long_file_costs_no_window(tmp_path, monkeypatch
     starts = [clip.window[0] for batch in batches for clip in batch.clips]
     assert sorted(starts) == list(range(12))
     assert numbers_of(torch.cat([batch.video[:, 0] for batch in batches])) == [10 * start for start in starts]
+
+
+def test_overlapping_windows_of_shards_and_of_frame_folders_are_as_if_read_alone(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 3, sound=hiss)
+    cli("prepare", path, "--out", tmp_path / "shards", "--workers", 0, "--num-frames", 2, "--window-samples", 44_100)
+    (tmp_path / "frames").mkdir()
+    for number in range(30):
+        PIL.Image.fromarray(picture(number)).save(tmp_path / f"frames/{number}.png")
+    (tmp_path / "frames.csv").write_text("video,folder_frame_rate\nframes,10\n")
+    for source in (tmp_path / "shards", tmp_path / "frames.csv"):
+        (whole,) = read(source, batch_size=8, stride=0.3)
+        assert len(whole.batch.clips) == 8
+        with open_row(open_inputs(source)[0], 0) as segment:
+            for clip, pictures, waveform in zip(
+                whole.batch.clips, whole.batch.video, whole.batch.waveforms, strict=True
+            ):
+                assert np.array_equal(pictures, segment.frames(segment.frame_times(*clip.window, 2)))
+                if segment.sound:
+                    assert np.array_equal(waveform[: clip.samples], segment.waveform(*clip.window))
 
 
 def test_one_file_is_spread_over_the_workers(tmp_path):

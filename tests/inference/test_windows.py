@@ -99,6 +99,23 @@ def test_answers_come_in_order_of_time_whatever_the_workers(classifier, recordin
         np.testing.assert_allclose([row["embedding"] for row in shared], [row["embedding"] for row in alone], atol=1e-6)
 
 
+def test_files_of_one_name_in_two_folders_are_told_apart(classifier, tmp_path):
+    paths = [tmp_path / name for name in ("monday/a.mp4", "tuesday/a.mp4", "wednesday/b.mp4")]
+    for path in paths:
+        path.parent.mkdir()
+        write_video(path, 1)
+    monday, tuesday, wednesday = (path.parent for path in paths)
+    rows = tvlt_fast.predict(classifier, [monday, tuesday], windows=True, **HERE).rows
+    assert [row["file"] for row in rows] == list(map(str, paths[:2]))
+    assert len(tvlt_fast.draw_timeline(rows).axes) == 2
+    assert [row["file"] for row in tvlt_fast.embed(classifier, [monday, wednesday], **HERE).rows] == ["a.mp4", "b.mp4"]
+
+
+def test_a_sound_is_not_taken_for_a_text_query(clips, tmp_path):
+    run = train("vatt-tiny", clips, tmp_path / "run", steps=1, batch=4)
+    assert_refused(tmp_path, "give text", "search", run, "--query", clips.with_name("000.mp4"), "--data", clips)
+
+
 def test_progress_counts_every_window(classifier, recording, clips):
     calls = []
     files = [recording, clips.with_name("000.mp4"), "absent.mp4"]
@@ -134,6 +151,7 @@ def test_damage_costs_its_window_and_leaves_no_answer_for_the_whole(classifier, 
         ("predict", "--windows --stride 0", "stride must be 0.01 seconds or more"),
         ("embed", "--windows --stride nan", "stride must be 0.01 seconds or more"),
         ("embed", "--windows --out e.npy", "write a .npz"),
+        ("predict", "--choice red --choice blue", "takes no --choice"),
         ("predict", "--timeline t.jpg", "must end in .png"),
         ("predict", "--windows --window-seconds 600", "this model has positions for"),
     ],
@@ -141,6 +159,11 @@ def test_damage_costs_its_window_and_leaves_no_answer_for_the_whole(classifier, 
 def test_bad_options_are_named(command, options, message, classifier, recording, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_refused(tmp_path, message, command, classifier, recording, *options.split())
+
+
+def test_a_submission_that_cannot_be_written_is_an_error(classifier, clips, tmp_path):
+    options = flags(data=clips, submission=tmp_path / "answers.json", **HERE)
+    assert_refused(tmp_path, "no submission to write", "eval", classifier, *options)
 
 
 def test_a_timeline_replaces_only_a_picture_of_ours_that_is_no_input(classifier, clips, tmp_path):

@@ -42,6 +42,10 @@ def command(
     try:
         if scores.submission:
             results["submission"] = _write_submission(scores, run, submission)
+        elif submission:
+            raise click.ClickException(
+                "there is no submission to write: that needs a vqa run, and a question_id column"
+            )
         if confusion:
             from ..inference.pictures import draw_confusion  # matplotlib is slow to import
 

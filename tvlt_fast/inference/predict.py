@@ -36,6 +36,8 @@ def predict(
         raise SettingError(f"top must be 1 or more, not {top}")
     reading = window_reading(windows, stride, progress)
     loaded = load(run, overrides)
+    if choices and loaded.recipe.task_name != "choice":
+        raise SettingError(f"{loaded.name} was not trained for multiple choice, so it takes no --choice")
     needs = loaded.task.needs
     if text is not None and needs.sound and not (needs.text_columns or choices):
         raise TvltError("this model listens and does not read: give --audio, not --text")

@@ -37,15 +37,27 @@ def window_reading(windows: bool, stride: float | None, progress: Progress | Non
 def collect(loaded: Loaded, manifests: list[Manifest], answers: Answers, reading: Reading, with_times: bool) -> Results:
     """In the order of the manifests' rows, and then of time."""
     results = Results([], [])
+    names_clash = _names_clash(manifests)
     with inferring(loaded.task.model, loaded.recipe, loaded.device):
         for manifest in manifests:
             rows = Rows(loaded.task, loaded.recipe, manifest, Ranks(loaded.device), reading)
             describe = functools.cache(manifest.describe)
             for clip, answer in sorted(answers(rows), key=lambda pair: (pair[0].row, pair[0].window)):
                 times = _times(manifest, clip) if with_times else {}
-                results.rows.append(describe(clip.row) | times | answer)
+                record = describe(clip.row) | times | answer
+                if names_clash:
+                    record["file"] = str(manifest.root / record["file"])
+                results.rows.append(record)
             results.skipped.extend(rows.skipped)
     return results
+
+
+def _names_clash(manifests: list[Manifest]) -> bool:
+    """Whether one name stands for two files, as each folder and each manifest names its own from itself."""
+    if len(manifests) == 1:
+        return False
+    paths = {(name, manifest.root / name) for manifest in manifests for name in manifest.sources.unique().to_pylist()}
+    return len({name for name, _path in paths}) < len(paths)
 
 
 def _times(manifest: Manifest, clip: ClipInfo) -> Record:

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..batch import Batch, ClipInfo
+from ..data.listing import AUDIO_SUFFIXES, VIDEO_SUFFIXES
 from ..data.source import open_source
 from ..errors import DataError, SettingError, WeightsError
 from ..media.clip import load_central_waveform
@@ -58,6 +60,8 @@ def search(
 def _as_batch(query: Source, loaded: Loaded) -> Batch:
     settings = loaded.recipe.clips
     if loaded.task.needs.text_columns:
+        if str(query).lower().endswith(AUDIO_SUFFIXES + VIDEO_SUFFIXES) and os.path.isfile(query):
+            raise SettingError(f"{loaded.name} reads its query and does not listen to it: give text, not {query}")
         waveform = torch.zeros(0)
         clip = ClipInfo(0, 0, 0, text=str(query))
     else:
