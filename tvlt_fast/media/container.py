@@ -6,21 +6,20 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import av
-from av.stream import Discard, Disposition
+from av.stream import Disposition
 
 from ..errors import MediaError
-from . import audio_decoder, clock, headers, images, pes, recent
+from . import audio_decoder, clock, demuxing, headers, images, pes, recent
 
 MAX_VIDEO_PIXELS = 8_192**2
 MAX_CHANNELS = 64
 SAMPLE_RATES = range(1_000, 768_001)
 MAX_REFRESH_FRAMES = 1024  # how long the picture may take to build up at the start of a file
-BEFORE_START = -1.0
 KEEP_OPEN_SECONDS = 60  # a file without an index that is longer than this stays open for its next window
 
 # FFmpeg's names of formats.
@@ -54,8 +53,8 @@ class Container:
             self.av = av.open(converted.video, "r") if converted else self._open(path, byte_range)
         self.format = self.av.format.name
         videos = [stream for stream in self.av.streams.video if not stream.disposition & Disposition.attached_pic]
-        self.video = _preferred(videos)
-        self.audio = _preferred(self.av.streams.audio)
+        self.video = demuxing.preferred(videos)
+        self.audio = demuxing.preferred(self.av.streams.audio)
         self._audio_decoder: Any = self.audio.codec_context if self.audio else None
         self.is_still = self.video is not None and (self.format == "image2" or self.format.endswith("_pipe"))
         self._is_converted = converted is not None
@@ -134,7 +133,7 @@ class Container:
     @functools.cached_property
     def _video_decoder(self) -> Any:
         decoder = self.video.codec_context
-        if decoder.name in ALPHA_DECODERS and ("alpha_mode", "1") in _tags(self.video):
+        if decoder.name in ALPHA_DECODERS and ("alpha_mode", "1") in demuxing.tags(self.video):
             return av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
         return decoder
 
@@ -167,7 +166,7 @@ class Container:
         stream = self._main
         if stream.type == "audio":
             return float((stream.start_time or 0) * stream.time_base)
-        packets = _demux(self.av, stream)
+        packets = demuxing.demux(self.av, stream)
         first = next((packet for packet in packets if packet.is_keyframe), None)
         if first is None:
             raise self.error("its video stream has no frames")
@@ -217,7 +216,7 @@ class Container:
 
     def _find_splices(self) -> clock.Splices | None:
         _ = self.origin  # read before the demuxer moves
-        _read_only(self.av, self._streams)
+        demuxing.read_only(self.av, self._streams)
         if self.format not in SPLICED:
             is_steady = clock.never_restarts(self.av, self._main, self.size)
             return None if is_steady else clock.find_splices(self.av, self._streams, may_jump=False)
@@ -326,19 +325,19 @@ class Container:
 
         Some containers land after the time asked for, so the landing is checked and the seek repeated earlier.
         """
-        for earlier in ever_earlier(time):
-            at_start = earlier < BEFORE_START
+        for earlier in demuxing.ever_earlier(time):
+            at_start = earlier < demuxing.BEFORE_START
             try:
                 self._seek(earlier)
             except av.FFmpegError:
                 if not at_start:
                     continue
                 self._seek(earlier, backward=False)  # nothing lies before: take the first after
-            packets = _demux(self._demuxer, stream)
+            packets = demuxing.demux(self._demuxer, stream)
             if self._splices:
                 packets = self._splices.restamped(stream, packets)
             if self.format == "mpeg" and not at_start:
-                packets = _after_first_blocks(packets)
+                packets = demuxing.after_first_blocks(packets)
             packets = itertools.dropwhile(lambda packet: not packet.is_keyframe or self.stamp(packet) is None, packets)
             if stream is self._main and not stream.frames:  # a table of all frames has one clock by its nature
                 packets = self._on_one_clock(stream, packets)
@@ -354,7 +353,7 @@ class Container:
         main = self._main
         time += self.origin
         splices = self._splices
-        _read_only(self._demuxer, self._demuxer.streams)
+        demuxing.read_only(self._demuxer, self._demuxer.streams)
         if splices:
             self._demuxer.seek(splices.byte_before(time), unsupported_byte_offset=True)
         else:
@@ -369,41 +368,3 @@ class Container:
                     raise self._restart_error()
                 last = packet.dts
             yield packet
-
-
-def ever_earlier(time: float) -> Iterator[float]:
-    """`time`, then 1, 4, 16 and so on seconds before it. Those below BEFORE_START are surely before any packet."""
-    yield time
-    for power in itertools.count():
-        yield time - 4**power
-
-
-def _read_only(demuxer: Any, wanted: Iterable[Any]) -> None:
-    """The other streams' data is then not even read."""
-    indices = {stream.index for stream in wanted}
-    for stream in demuxer.streams:
-        stream.discard = Discard.default if stream.index in indices else Discard.all
-
-
-def _demux(demuxer: Any, stream: Any) -> Iterator[Any]:
-    _read_only(demuxer, [stream])
-    return (packet for packet in demuxer.demux(streams=stream.index) if packet.size)
-
-
-def _tags(stream: Any) -> set[tuple[str, str]]:
-    return {(name.lower(), value) for name, value in stream.metadata.items()}
-
-
-def _preferred(streams: Any) -> Any:
-    """The stream that a player would pick: the one flagged as default, else the first."""
-    return min(streams, key=lambda stream: not stream.disposition & Disposition.default, default=None)
-
-
-def _after_first_blocks(packets: Iterator[Any]) -> Iterator[Any]:
-    """An MPEG program stream stamps blocks, not frames. In the block that a seek lands in, the stamps are off."""
-    blocks = set()
-    for packet in packets:
-        blocks.add(packet.pos)
-        if len(blocks - {None}) > 2:
-            return itertools.chain([packet], packets)
-    return packets

@@ -13,7 +13,8 @@ import av
 import numpy as np
 from av.video.frame import PictureType
 
-from .container import BEFORE_START, Container, ever_earlier
+from .container import Container
+from .demuxing import BEFORE_START, ever_earlier
 from .picture import SQUARE, Canvas, Framing
 from .regions import Region
 

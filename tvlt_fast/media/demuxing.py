@@ -1,0 +1,47 @@
+"""Choosing an open file's streams, and reading their packets."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from av.stream import Discard, Disposition
+
+BEFORE_START = -1.0
+
+
+def ever_earlier(time: float) -> Iterator[float]:
+    """`time`, then 1, 4, 16 and so on seconds before it. Those below BEFORE_START are surely before any packet."""
+    yield time
+    for power in itertools.count():
+        yield time - 4**power
+
+
+def read_only(demuxer: Any, wanted: Iterable[Any]) -> None:
+    """The other streams' data is then not even read."""
+    indices = {stream.index for stream in wanted}
+    for stream in demuxer.streams:
+        stream.discard = Discard.default if stream.index in indices else Discard.all
+
+
+def demux(demuxer: Any, stream: Any) -> Iterator[Any]:
+    read_only(demuxer, [stream])
+    return (packet for packet in demuxer.demux(streams=stream.index) if packet.size)
+
+
+def tags(stream: Any) -> set[tuple[str, str]]:
+    return {(name.lower(), value) for name, value in stream.metadata.items()}
+
+
+def preferred(streams: Any) -> Any:
+    """The stream that a player would pick: the one flagged as default, else the first."""
+    return min(streams, key=lambda stream: not stream.disposition & Disposition.default, default=None)
+
+
+def after_first_blocks(packets: Iterator[Any]) -> Iterator[Any]:
+    """An MPEG program stream stamps blocks, not frames. In the block that a seek lands in, the stamps are off."""
+    blocks = set()
+    for packet in packets:
+        blocks.add(packet.pos)
+        if len(blocks - {None}) > 2:
+            return itertools.chain([packet], packets)
+    return packets
