@@ -186,6 +186,17 @@ def test_a_trial_that_the_machine_stopped_is_not_remembered(card, monkeypatch, e
     assert card().backend == "triton"
 
 
+def test_an_excluded_back_end_is_no_fallback_either(card, monkeypatch):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(trial, "wall_milliseconds", fail)
+    monkeypatch.setitem(OPS, NORM.name, dataclasses.replace(NORM, backends=(KERNEL, LIBRARY)))
+    assert card().backend == "theirs"
+    monkeypatch.setenv("TVLT_EXCLUDE", "add_layer_norm:theirs")
+    assert card().backend == "reference"
+
+
 def test_installing_a_library_calls_for_a_new_trial(card, monkeypatch):
     monkeypatch.setattr(trial, "wall_milliseconds", lambda *_, times=iter([2, 3, 2, 1, 3]), **__: next(times))  # noqa: B008
     for refusal, winner in [("it is not installed", "triton"), (None, "theirs")]:

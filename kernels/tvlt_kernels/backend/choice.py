@@ -122,13 +122,13 @@ def _checked(wanted: str) -> str:
 
 def _first_able(op: Op, problem: Problem, wanted: str, reason: str) -> Choice:
     """The first back end of the wanted name or route that takes the problem, or else the reference."""
+    refused = refusals(op, problem)
     reasons = []
     for backend in op.backends:
         if wanted in (backend.name, backend.route):
-            refusal = backend.refusal(problem)
-            if refusal is None:
+            if refused[backend.name] is None:
                 return Choice(backend.name, backend.route, reason)
-            reasons.append(f"{backend.name} cannot run: {refusal}")
+            reasons.append(f"{backend.name} cannot run: {refused[backend.name]}")
     return Choice("reference", "reference", "; ".join([reason, *reasons]))
 
 
