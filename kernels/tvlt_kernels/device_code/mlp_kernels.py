@@ -18,7 +18,7 @@ HEADER = "BLOCK_M BLOCK_N BLOCK_K PARTS TMA PER_SM num_warps num_stages"
 EPILOGUE_ALONE = [(64, 128, 0, 1, 0, 0, 8, 1), (32, 256, 0, 1, 0, 0, 8, 1)]
 
 
-def fused_candidates(_variant: Variant, architecture: int) -> Candidates:
+def fused_candidates(variant: Variant, architecture: int) -> Candidates:
     if architecture == 90:
         wide = [(128, 256, 64, 4, 1, 1, 8, 3), (128, 256, 64, 4, 1, 1, 8, 4)]
         # Two programs a processor, so that one's epilogue runs behind the other's product.
@@ -28,6 +28,9 @@ def fused_candidates(_variant: Variant, architecture: int) -> Candidates:
     else:
         forward = [(128, 128, 32, 2, 0, 0, 4, 3), (128, 128, 64, 2, 0, 0, 8, 3), (128, 128, 32, 2, 0, 0, 4, 4)]
         backward = [(128, 128, 32, 4, 0, 0, 4, 3), (128, 256, 32, 4, 0, 0, 8, 3), (64, 128, 32, 2, 0, 0, 4, 4)]
+        if variant[0] < 512:  # below this width, tiles of 128 rows on 4 warps spill
+            forward.insert(0, (64, 128, 32, 1, 0, 0, 4, 3))
+            backward.reverse()
     return {
         "forward": config_table(HEADER, *forward, EPILOGUE_ALONE[0]),
         "backward": config_table(HEADER, *backward, EPILOGUE_ALONE[0]),
