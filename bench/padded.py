@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from tvlt_fast.models.merlot.model import AttentionReceived
 from tvlt_fast.models.packing import Packing, StackPlan
 from tvlt_fast.models.padded import Padding
-from tvlt_fast.models.reserve.layers import PositionScaling
-from tvlt_fast.models.transformer import Attend, Block, Stream, Transformer
+from tvlt_fast.models.transformer import Attend, Block, ScaledAttention, Stream, Transformer
 
 
 def run_block(block: Block, stream: Stream, shape: torch.Size, mask: Tensor | None, factors: Tensor | None) -> tuple:
@@ -26,16 +25,16 @@ class PaddedTransformer(Transformer):
     run_block = staticmethod(run_block)
 
     def forward(self, tokens: Tensor, plan: StackPlan, attend: Attend | None = None) -> Tensor:
-        if not len(tokens) or not isinstance(attend, PositionScaling | AttentionReceived | None):
+        if not len(tokens) or not isinstance(attend, ScaledAttention | AttentionReceived | None):
             return super().forward(tokens, plan, attend)  # VATT's text attention pads for itself
         padding = Padding.of_lengths(plan.lengths, tokens.device)
         mask = (
             None if plan.lengths.min() == plan.lengths.max() else padding.present[:, None, None]
         )  # so that flash can run
         factors = None
-        if isinstance(attend, PositionScaling):  # for all of the QKV, in one product that the compiler can fuse
+        if isinstance(attend, ScaledAttention):  # for all of the QKV, in one product that the compiler can fuse
             head_size = self.width // self.blocks[0].heads
-            own = F.pad(attend.factors, (0, head_size - attend.factors.shape[1]), value=1)
+            own = F.pad(attend.qk_scale, (0, head_size - attend.qk_scale.shape[1]), value=1)
             factors = padding.pad(torch.stack([own, own, torch.ones_like(own)], 1)[:, :, None]).flatten(0, 1)
         stream = Stream(padding.pad(tokens).flatten(0, 1))
         for block in self.blocks:

@@ -90,14 +90,15 @@ def describe(binary: Any) -> dict[str, Any]:
 def configurations(
     op: Op, architecture: int, every_candidate: bool
 ) -> Iterator[tuple[Variant, Backend, dict[str, Config]]]:
-    """Each Triton back end's defaults on each base variant, and each other candidate in their midst."""
-    for variant, backend in itertools.product(op.base_variants, op.backends):
+    """Each Triton back end's defaults on each variant, and on the base variants each other candidate in their midst."""
+    for variant, backend in itertools.product((*op.base_variants, *op.other_variants), op.backends):
         if backend.candidates:
             defaults = backend.default_configs(variant, architecture)
             yield variant, backend, defaults
-            for kernel, configs in backend.candidates(variant, architecture).items() if every_candidate else ():
-                for config in configs[1:]:
-                    yield variant, backend, defaults | {kernel: config}
+            if every_candidate and variant in op.base_variants:
+                for kernel, configs in backend.candidates(variant, architecture).items():
+                    for config in configs[1:]:
+                        yield variant, backend, defaults | {kernel: config}
 
 
 def compile_ops(
@@ -107,8 +108,8 @@ def compile_ops(
     jobs = [(OPS[name], *job) for name in names for job in configurations(OPS[name], architecture, every_candidate)]
     with compiling_for(architecture) as compiled:
         for op, variant, backend, configs in jobs[share]:
-            arguments = op.example(Draw("cpu", dtype), variant, 50)
-            training_work(op.observed(backend.configured(configs)), arguments)()
+            for arguments in op.examples(Draw("cpu", dtype), variant, 50):
+                training_work(op.observed(backend.configured(configs)), arguments)()
     return compiled
 
 

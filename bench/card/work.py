@@ -71,8 +71,8 @@ class Work:
             for backend in op.backends:
                 if backend.route == "kernel" and not refusals(op, trial.problem)[backend.name]:
                     function = backend.configured(backend.default_configs(variant, architecture(device)))
-                    arguments = op.example(Draw(device, dtype), variant, TOY_TOKENS if self.tiny else 403)
-                    training_work(op.observed(function), arguments)()
+                    for arguments in op.examples(Draw(device, dtype), variant, TOY_TOKENS if self.tiny else 403):
+                        training_work(op.observed(function), arguments)()
                     runs += 1
         synchronised_clock()
         return runs
@@ -80,7 +80,8 @@ class Work:
     def race(self, op_name: str) -> dict:
         races = {}
         for label, trial in self._trials(op_name).items():
-            races[label] = dataclasses.asdict(trial.run(tune=True)) | {"sweep": trial.sweep}
+            if trial.problem.variant in trial.op.base_variants:
+                races[label] = dataclasses.asdict(trial.run(tune=True)) | {"sweep": trial.sweep}
         return races
 
     def profile(self, ragged: str) -> dict:
@@ -126,12 +127,13 @@ class Work:
         op: Op = OPS[op_name]
         if self.tiny:
             toy_variants = (TOY_VARIANTS.get(op_name, ()),)
-            op = dataclasses.replace(op, base_variants=toy_variants, hard_examples=lambda _draw, _variant: [])
+            op = dataclasses.replace(
+                op, base_variants=toy_variants, other_variants=(), hard_examples=lambda _draw, _variant: []
+            )
         dtype = op.dtype or self.dtype
         tokens = TOY_TOKENS if self.tiny else None
-        return {
-            op.label(shape, dtype): Trial(op, Problem(shape, self.device, dtype), tokens) for shape in op.base_variants
-        }
+        problems = [Problem(variant, self.device, dtype) for variant in (*op.base_variants, *op.other_variants)]
+        return {op.label(problem.variant, dtype): Trial(op, problem, tokens) for problem in problems}
 
 
 def main() -> None:

@@ -37,10 +37,11 @@ def strided(tensor):
 
 def every_candidate(op, variant):
     """(back end, configurations) for each candidate of each kernel, amid the defaults of its architecture."""
+    narrowed = dataclasses.replace(op, base_variants=[variant], other_variants=[])
     seen = []
     for card in (86, 90):
         marks = pytest.mark.skipif(HAS_GPU and card == 90 != architecture(DEVICE), reason="needs Hopper's TMA")
-        for _variant, backend, configs in configurations(dataclasses.replace(op, base_variants=[variant]), card, True):
+        for _variant, backend, configs in configurations(narrowed, card, True):
             if (backend.name, configs) not in seen:
                 seen.append((backend.name, configs))
                 yield pytest.param(variant, backend.name, configs, marks=marks, id=f"{variant}-{card}-{len(seen)}")

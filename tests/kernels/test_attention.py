@@ -24,9 +24,9 @@ from tvlt_kernels.ops.attention import OP
 both_backwards = pytest.mark.parametrize("backend", ["triton", "triton-two-pass"])
 
 
-def self_attention_arguments(qkv, lengths, qkv_bias=None):
+def self_attention_arguments(qkv, lengths, qkv_bias=None, qk_scale=None):
     bounds = cumulative_lengths(lengths, DEVICE)
-    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias
+    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias, qk_scale
 
 
 @both_backwards
@@ -44,6 +44,21 @@ def test_kernel_matches_reference(backend, dtype, lengths, dim, scatter, seed):
 
 
 @both_backwards
+@pytest.mark.parametrize(
+    ("card", "channels", "scatter"), [(86, 32, False), (90, 32, False), (86, 5, True), (86, 64, False)]
+)
+def test_kernel_scales_the_gradients_of_queries_and_keys(backend, card, channels, scatter):
+    if HAS_GPU and card == 90 != architecture(DEVICE):
+        pytest.skip("needs Hopper's TMA")
+    draw = Draw(DEVICE, torch.bfloat16)
+    qkv_bias = draw.leaf(6 * 64, dtype=torch.float32)
+    qk_scale = draw.normal(148, channels, dtype=torch.float32)
+    arguments = self_attention_arguments(draw.leaf(148, 3, 2, 64), [17, 0, 131], qkv_bias, qk_scale)
+    configs = OP.backend(backend).default_configs((64,), card)
+    assert_kernel_is_accurate(OP, (64,), arguments, scatter=scatter, backend=backend, configs=configs)
+
+
+@both_backwards
 @every_dot_dtype
 @given(st.lists(st.tuples(token_counts, token_counts), min_size=1, max_size=3), st.booleans(), seeds)
 @example([(1, 150), (0, 17), (5, 0), (129, 33)], False, 0)
@@ -51,7 +66,7 @@ def test_kernel_matches_reference_on_a_subset_of_queries(backend, dtype, counts,
     (queries, keys), draw = zip(*counts, strict=True), Draw(DEVICE, dtype, seed)
     tensors = draw.leaf(sum(keys), 2, 4, 32), draw.leaf(sum(queries), 4, 32)
     bounds = cumulative_lengths(keys, DEVICE), cumulative_lengths(queries, DEVICE)
-    arguments = *tensors, *bounds, max(keys), max(queries), None
+    arguments = *tensors, *bounds, max(keys), max(queries), None, None
     assert_kernel_is_accurate(OP, (32,), arguments, scatter=scatter, backend=backend)
 
 
@@ -120,19 +135,34 @@ def test_deterministic_mode_takes_the_two_pass_backward():
 
 
 @pytest.mark.parametrize("backend", ["kernel", "reference"])
-def test_qkv_attention_is_attention_after_a_linear_layer(backend):
+@pytest.mark.parametrize(("channels", "compiled"), [(0, False), (20, False), (20, True)])
+def test_qkv_attention_is_attention_after_a_linear_layer(backend, channels, compiled):
     draw = Draw(DEVICE, torch.float16 if HAS_GPU else torch.float32)
     arguments = draw.leaf(40, 24), draw.leaf(192, 24, scale=0.2), draw.leaf(192)
     bounds = cumulative_lengths([33, 0, 7], DEVICE)
+    qk_scale = draw.normal(40, channels).tanh()
+    factors = qk_scale.new_ones(40, 3, 1, 32)
+    factors[:, 0, 0, :channels] = qk_scale
+    factors[:, 1, 0, :channels] = qk_scale
 
     def apart(*operands):
-        return attention(torch.nn.functional.linear(*operands).view(40, 3, 2, 32), bounds, 33)
+        return attention(torch.nn.functional.linear(*operands).view(40, 3, 2, 32) * factors, bounds, 33)
+
+    def fused(*operands):
+        return qkv_attention(*operands, 2, bounds, 33, qk_scale if channels else None)
 
     d_outputs = draw_output_gradients(apart, arguments)
     with use_backend(backend):
-        got = forward_and_backward(lambda *operands: qkv_attention(*operands, 2, bounds, 33), arguments, d_outputs)
+        function = torch.compile(fused, fullgraph=True, backend="aot_eager") if compiled else fused
+        got = forward_and_backward(function, arguments, d_outputs)
     tolerance = 3e-2 if HAS_GPU else 1e-4
     torch.testing.assert_close(got, forward_and_backward(apart, arguments, d_outputs), atol=tolerance, rtol=tolerance)
+
+
+def test_qk_scale_leaves_the_callers_qkv_as_it_was():
+    qkv = torch.ones(2, 3, 1, 8)
+    attention(qkv, torch.tensor([0, 2]), 2, torch.zeros(2, 8))
+    assert qkv.all()
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -197,6 +227,9 @@ def test_attention_is_softmax_within_each_sequence(dim):
         ({"cu_seqlens": torch.tensor([0, 5, 4, 9])}, ValueError, "rise from 0"),
         ({"max_len": 4}, ValueError, "max_len is less than the longest"),
         ({"max_len": 5.0}, TypeError, "max_len must be an int"),
+        ({"qk_scale": torch.ones(8, 32)}, ValueError, r"qk_scale must have shape \[9, channels"),
+        ({"qk_scale": torch.ones(9, 33)}, ValueError, "1 to 32 channels, not 33"),
+        ({"qk_scale": torch.ones(9, 4, requires_grad=True)}, ValueError, "gets no gradient"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +18,7 @@ from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.models.merlot.model import AttentionReceived
 from tvlt_fast.models.padded import Padding
 from tvlt_fast.models.reserve import Reserve, ReserveConfig, sequences
-from tvlt_fast.models.reserve.layers import PositionScaling, centred
+from tvlt_fast.models.reserve.layers import centred, position_scale
 from tvlt_fast.models.vatt.layers import relative_buckets
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.presets import RECIPES
@@ -94,16 +93,12 @@ def test_positions_follow_the_released_code():
     assert relative_buckets(70)[0, [0, 1, 7, 8, 11, 16, 69]].tolist() == [0, 17, 23, 24, 25, 26, 31]
     assert relative_buckets(70)[[1, 8, 16], 0].tolist() == [1, 8, 10]
     assert centred(5).tolist() == [-2, -1, 1, 2, 3]
-    leaf = torch.ones(1, 3, 1, 64, requires_grad=True)
-    with mock.patch("tvlt_kernels.attention", lambda qkv, *_packing: 1 * qkv):
-        factors = PositionScaling(torch.tensor([[0.0, 0.1]]))(1 * leaf, None, 1)[0, :, 0]
-    assert torch.equal(torch.autograd.grad(factors.sum(), leaf)[0][0, :, 0], factors)
+    factors = position_scale(torch.tensor([[0.0, 0.1]]))
+    assert factors.shape == (1, 32)
     angle = 0.1 * math.pi * 5  # the last pair of the second axis
-    assert factors[0, [0, 1, 30, 31, 32]].tolist() == pytest.approx(
-        [-1, 1, math.sin(angle) - math.cos(angle), math.sin(angle) + math.cos(angle), 1], abs=1e-6
+    assert factors[0, [0, 1, 30, 31]].tolist() == pytest.approx(
+        [-1, 1, math.sin(angle) - math.cos(angle), math.sin(angle) + math.cos(angle)], abs=1e-6
     )
-    assert torch.equal(factors[0], factors[1])
-    assert (factors[2] == 1).all()
 
 
 def test_attention_received_is_the_column_sum():

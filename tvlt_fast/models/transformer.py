@@ -13,8 +13,18 @@ import tvlt_kernels as ops
 from .layers import is_plain, linear
 from .packing import Packing, StackPlan, Subset
 
-# What stands in for `ops.attention`, with its arguments. It may overwrite the QKV.
+# What stands in for `ops.attention`, with its arguments.
 Attend = Callable[[Tensor, Tensor, int], Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledAttention:
+    """An `Attend` with `ops.attention`'s `qk_scale`, which a plain block fuses."""
+
+    qk_scale: Tensor
+
+    def __call__(self, qkv: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
+        return ops.attention(qkv, cu_seqlens, max_len, self.qk_scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,17 +121,20 @@ class Block(nn.Module):
         """The whole stream, and [queries, heads, dim]."""
         if is_plain(self.qkv, nn.Linear):
             residual, x, weight, bias = stream.before(self.attention_norm, self.qkv)
-            if attend is None and subset is None:
-                return residual, ops.qkv_attention(x, weight, bias, self.heads, packing.cu_seqlens, packing.max_len)
             if attend is None and subset is not None:
                 return residual, self._subset_attention(x, weight, bias, packing, subset)
-            qkv = ops.linear(x, weight, bias)
+            if attend is None or isinstance(attend, ScaledAttention):
+                qk_scale = None if attend is None else attend.qk_scale
+                attended = ops.qkv_attention(x, weight, bias, self.heads, packing.cu_seqlens, packing.max_len, qk_scale)
+            else:
+                attended = self._attend(ops.linear(x, weight, bias), packing, attend)
         else:
             residual, x = stream.normed(self.attention_norm)
-            qkv = self.qkv(x) if attend is None else self.qkv(x).clone()  # a hook may hold the layer's own output
-        qkv = qkv.unflatten(1, (3, self.heads, -1))
-        attended = (attend or ops.attention)(qkv, packing.cu_seqlens, packing.max_len)
+            attended = self._attend(self.qkv(x), packing, attend or ops.attention)
         return residual, attended if subset is None else attended.index_select(0, subset.rows)
+
+    def _attend(self, qkv: Tensor, packing: Packing, attend: Attend) -> Tensor:
+        return attend(qkv.unflatten(1, (3, self.heads, -1)), packing.cu_seqlens, packing.max_len)
 
     def _subset_attention(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, packing: Packing, subset: Subset

@@ -83,6 +83,7 @@ class Op:
     backends: tuple[Backend, ...]  # the first of a route is the one that runs when that route is asked for
     example: Callable[[Draw, Variant, int], tuple]  # arguments for about that many tokens
     base_variants: tuple[Variant, ...]  # those of the base TVLT model
+    other_variants: tuple[Variant, ...] = ()  # other models' uses that compile to other code; checked, but not raced
     timed_tokens: Callable[[Variant], int] = lambda _variant: 32 * 2081  # as in a step of the base model
     hard_examples: Callable[[Draw, Variant], list[tuple]] = lambda _draw, _variant: []  # checked, but not timed
     # Wraps a back end for the trial, where its own results are not what has to match the reference's.
@@ -100,6 +101,10 @@ class Op:
         if name != "reference":
             raise KeyError(f"{self.name} has no back end {name!r}")
         return Backend("reference", "reference", self.reference)
+
+    def examples(self, draw: Draw, variant: Variant, tokens: int) -> list[tuple]:
+        """All that a back end is checked on."""
+        return [self.example(draw, variant, tokens), *self.hard_examples(draw, variant)]
 
     def label(self, variant: Variant, dtype: torch.dtype) -> str:
         return "-".join([self.name, *map(str, variant), str(dtype).removeprefix("torch.")])

@@ -120,8 +120,7 @@ class Trial:
     @functools.cached_property
     def _accuracies(self) -> list[Accuracy]:
         variant, device, dtype = self.problem
-        draw = Draw(device, dtype)
-        examples = [self.op.example(draw, variant, self.checked_tokens), *self.op.hard_examples(draw, variant)]
+        examples = self.op.examples(Draw(device, dtype), variant, self.checked_tokens)
         return [Accuracy(self.op, arguments) for arguments in examples]
 
     def _starting_configs(self, backend: Backend, seed: dict[str, Config]) -> dict[str, Config]:

@@ -8,42 +8,58 @@ from ..backend import requirements
 from ..backend.choice import choose, run
 from ..backend.op import Backend, Op, Problem, define
 from ..device_code import attention as kernels
-from ..tensors import INTEGERS, check_tensor, compute_dtype
+from ..device_code.registration import is_untransformed
+from ..tensors import FLOATS, INTEGERS, check_tensor, compute_dtype
 from . import attention_variants as variants
 from .attention_libraries import LIBRARIES, needs_any_order
-from .attention_reference import reference
+from .attention_reference import reference, scale_
 from .linear import linear
 from .packing import checked_packing
 
 KERNEL_HEAD_SIZES = (16, 32, 64, 128)
 
 
-def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
+def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int, qk_scale: Tensor | None = None) -> Tensor:
     """Softmax attention, [tokens, 3, heads, dim] -> [tokens, heads, dim], scaled by dim ** -0.5.
 
-    Sequence i is rows cu_seqlens[i] to cu_seqlens[i + 1]; none is longer than `max_len`.
+    Sequence i is rows cu_seqlens[i] to cu_seqlens[i + 1]; none is longer than `max_len`. A constant `qk_scale`,
+    [tokens, channels], multiplies the first channels of each token's queries and keys.
     """
     check_tensor("qkv", qkv, ("tokens", 3, "heads", "dim"))
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, qkv)
     qkv = qkv.to(compute_dtype(qkv))
+    if qk_scale is not None:
+        _check_scale(qk_scale, qkv, qkv.shape[3])
+        qkv = scale_(qkv.clone(), qk_scale)
     variant = variants.variant_of(qkv.shape[0], qkv.shape[3], cu_seqlens.shape[0] - 1, max_len, None)
-    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None)
+    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None, None)
 
 
 def qkv_attention(
-    x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, cu_seqlens: Tensor, max_len: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    heads: int,
+    cu_seqlens: Tensor,
+    max_len: int,
+    qk_scale: Tensor | None = None,
 ) -> Tensor:
     """`attention` on the output of a linear layer, whose `weight` is [3 * heads * dim, width].
 
-    Our kernels get that layer's bias gradient on the way, which spares a pass over the QKV's gradient.
+    Our backward kernels sum that layer's bias gradient and apply `qk_scale` on the way, which spares two passes over
+    the QKV's gradient.
     """
     check_tensor("x", x, ("tokens", "width"))
     check_tensor("weight", weight, ("3 * heads * dim", x.shape[1]), device=x.device)
     if heads < 1 or weight.shape[0] % (3 * heads):
         raise ValueError(f"weight's {weight.shape[0]} rows are not queries, keys and values for {heads} heads")
-    cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, x)
     head_dim = weight.shape[0] // (3 * heads)
-    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None)
+    qkv_shape = 3, heads, head_dim
+    is_scaled = qk_scale is not None
+    if is_scaled and not is_untransformed(x):  # a tracer must see every write
+        return attention(linear(x, weight, bias).unflatten(1, qkv_shape), cu_seqlens, max_len, qk_scale)
+    cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, x)
+    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None, is_scaled)
     backend, _configs = choose(OP, variant, x.device, compute_dtype(x))
     if bias is not None and OP.backend(backend).route == "kernel":
         qkv = linear(x, weight, bias.detach())
@@ -51,8 +67,19 @@ def qkv_attention(
     else:
         qkv = linear(x, weight, bias)
         qkv_bias = None
-    qkv = qkv.unflatten(1, (3, heads, head_dim))
-    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias)
+    if qk_scale is not None:
+        _check_scale(qk_scale, x, head_dim)
+        scale_(qkv.detach().unflatten(1, qkv_shape), qk_scale)  # unseen by autograd, which would copy the whole QKV
+    arguments = qkv.unflatten(1, qkv_shape), None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias, qk_scale
+    return run(OP, variant, qkv.device, qkv.dtype, *arguments)
+
+
+def _check_scale(qk_scale: Tensor, tokens: Tensor, head_dim: int) -> None:
+    check_tensor("qk_scale", qk_scale, (tokens.shape[0], "channels"), FLOATS, tokens.device)
+    if not 1 <= qk_scale.shape[1] <= head_dim:
+        raise ValueError(f"qk_scale must have 1 to {head_dim} channels, not {qk_scale.shape[1]}")
+    if qk_scale.requires_grad:
+        raise ValueError("qk_scale gets no gradient, so it must not require one")
 
 
 def subset_attention(
@@ -66,7 +93,7 @@ def subset_attention(
     cu_queries = checked_packing("cu_queries", cu_queries, "max_queries", max_queries, queries)
     dtype = compute_dtype(kv)
     variant = variants.variant_of(kv.shape[0], kv.shape[3], cu_seqlens.shape[0] - 1, max_len, max_queries)
-    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None
+    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None, None
     return run(OP, variant, kv.device, dtype, *arguments)
 
 
@@ -90,6 +117,7 @@ OP = define(
         ),
         variants.example,
         variants.BASE_VARIANTS,
+        variants.OTHER_VARIANTS,
         timed_tokens=variants.timed_tokens,
         hard_examples=variants.hard_examples,
         races_reference=False,  # it waits for the lengths, which would stall a step and rule out CUDA graphs

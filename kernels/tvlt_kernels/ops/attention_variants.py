@@ -17,6 +17,7 @@ class AttentionVariant(NamedTuple):
     length: str  # a key of TYPICAL_LENGTHS
     packing: str  # "even" or "ragged" for self-attention; "subset" or "cls" for many or few separate queries
     order: str = "any"  # "fixed" where gradients must be summed in the same order every time
+    qk: str = "plain"  # "scaled" with a `qk_scale`
 
 
 BASE_VARIANTS = tuple(
@@ -31,6 +32,11 @@ BASE_VARIANTS = tuple(
         (32, "long", "subset"),
     ]
 )
+OTHER_VARIANTS = (
+    AttentionVariant(64, "short", "even", qk="scaled"),  # RESERVE
+    AttentionVariant(16, "short", "ragged"),
+    AttentionVariant(128, "short", "ragged"),
+)
 
 
 def is_even(tokens: int, sequences: int, max_len: int) -> bool:
@@ -42,17 +48,20 @@ def is_even(tokens: int, sequences: int, max_len: int) -> bool:
     return sequences > 1 and tokens == sequences * max_len and max_len % 128 != 64
 
 
-def variant_of(tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None) -> Variant:
+def variant_of(
+    tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None, is_scaled: bool = False
+) -> Variant:
     """`max_queries` is None for self-attention."""
     order = "fixed" if torch.are_deterministic_algorithms_enabled() else "any"
+    qk = "scaled" if is_scaled else "plain"
     if torch.compiler.is_exporting():  # comparing a dynamic size would tie the export to the outcome
-        return head_dim, "long", "ragged" if max_queries is None else "subset", order
+        return head_dim, "long", "ragged" if max_queries is None else "subset", order, qk
     length = "long" if max_keys > 1024 else "medium" if max_keys > 256 else "short"
     if max_queries is None:
         packing = "even" if is_even(tokens, sequences, max_keys) else "ragged"
     else:
         packing = "cls" if max_queries <= FEW_QUERIES else "subset"
-    return head_dim, length, packing, order
+    return head_dim, length, packing, order, qk
 
 
 def timed_tokens(variant: Variant) -> int:
@@ -60,7 +69,7 @@ def timed_tokens(variant: Variant) -> int:
 
 
 def example(draw: Draw, variant: Variant, tokens: int) -> tuple:
-    head_dim, length, packing, _order = AttentionVariant(*variant)
+    head_dim, length, packing, _order, _qk = AttentionVariant(*variant)
     longest = TYPICAL_LENGTHS[length]
     if packing == "even":
         longest = max(min(longest, tokens // 2), 1)
@@ -86,8 +95,8 @@ def hard_examples(draw: Draw, variant: Variant) -> list[tuple]:
         keys.sub_(5)
     if packing not in ("even", "ragged"):
         return [sharp, negative]
-    *plain, _no_bias = _arguments(draw, variant, lengths)
-    return [sharp, negative, (*plain, draw.leaf(plain[0][0].numel(), dtype=torch.float32))]
+    *plain, _no_bias, qk_scale = _arguments(draw, variant, lengths)
+    return [sharp, negative, (*plain, draw.leaf(plain[0][0].numel(), dtype=torch.float32), qk_scale)]
 
 
 def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
@@ -96,16 +105,18 @@ def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
 
 
 def _arguments(draw: Draw, variant: Variant, lengths: list[int]) -> tuple:
-    head_dim, _length, packing, _order = AttentionVariant(*variant)
+    head_dim, _length, packing, _order, qk = AttentionVariant(*variant)
     heads = {64: 12, 32: 16}.get(head_dim, 4)  # the base encoder's and decoder's
     cu_keys = _bounds(lengths, draw.device)
     longest = max(lengths, default=0)
     if packing in ("even", "ragged"):
-        return draw.leaf(sum(lengths), 3, heads, head_dim), None, cu_keys, cu_keys, longest, longest, None
+        qkv = draw.leaf(sum(lengths), 3, heads, head_dim)
+        qk_scale = draw.normal(sum(lengths), head_dim // 2, dtype=torch.float32) if qk == "scaled" else None
+        return qkv, None, cu_keys, cu_keys, longest, longest, None, qk_scale
     counts = [1 if packing == "cls" else 3 * length // 4 for length in lengths]
     packed = draw.leaf(sum(lengths), 2, heads, head_dim)
     queries = draw.leaf(sum(counts), heads, head_dim)
-    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None
+    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None, None
 
 
 def _bounds(lengths: list[int], device: torch.device) -> Tensor:

@@ -66,4 +66,6 @@ BACKENDS = (
     Backend("triton", "kernel", _kernel, requirements.TRITON_DOT, fused_candidates),
     Backend("triton-epilogue", "kernel", _kernel, requirements.TRITON_DOT, unfused_candidates),
 )
-OP = define(Op("mlp", reference, BACKENDS, _example, base_variants=((768, 3072, "gelu"), (512, 2048, "gelu"))))
+BASE_VARIANTS = (768, 3072, "gelu"), (512, 2048, "gelu")
+OTHER_VARIANTS = (768, 3072, "gelu_tanh"), (768, 3072, "quick_gelu"), (384, 1536, "quick_gelu"), (512, 2048, "relu")
+OP = define(Op("mlp", reference, BACKENDS, _example, BASE_VARIANTS, OTHER_VARIANTS))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ import tvlt_kernels as ops
 
 from ..layers import learned, linear
 from ..packing import PackedTokens, join, plan_join
-from ..transformer import BlockOptions, Transformer
+from ..transformer import BlockOptions, ScaledAttention, Transformer
 
 SCALED_CHANNELS = 32
 
@@ -26,42 +25,14 @@ def grid_coordinates(lines: int, columns: int) -> Tensor:
     return torch.cartesian_prod(centred(lines), centred(columns)) / (max(lines, columns) + 1)
 
 
-class PositionScaling:
-    """Attention on queries and keys that are scaled by position, channel by channel.
+def position_scale(coordinates: Tensor) -> Tensor:
+    """[tokens, SCALED_CHANNELS], which multiplies the queries and keys channel by channel.
 
     The released model meant this as a rotary embedding but never exchanges a pair's members; we keep its form.
     """
-
-    def __init__(self, coordinates: Tensor) -> None:
-        frequencies = 5 ** torch.linspace(0, 1, SCALED_CHANNELS // 2 // coordinates.shape[1], device=coordinates.device)
-        angles = (math.pi * coordinates[..., None] * frequencies).flatten(1)
-        factors = torch.stack([angles.sin() - angles.cos(), angles.sin() + angles.cos()], 2).flatten(1)
-        self.factors = factors  # [tokens, SCALED_CHANNELS]
-
-    def __call__(self, qkv: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
-        self.factors = self.factors.to(qkv.dtype)
-        return ops.attention(_ScaleInPlace.apply(qkv, self.factors), cu_seqlens, max_len)
-
-
-class _ScaleInPlace(torch.autograd.Function):
-    """Touches only the scaled channels, a third of the QKV, both ways. Autograd's own in-place op copies it all.
-
-    Nothing else reads the QKV afterwards, or the gradient that attention has just made.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, factors: Tensor) -> Tensor:
-        ctx.save_for_backward(factors)
-        return _scale_(qkv.detach(), factors)
-
-    @staticmethod
-    def backward(ctx: Any, d_qkv: Tensor) -> tuple[Tensor, None]:
-        return _scale_(d_qkv, *ctx.saved_tensors), None
-
-
-def _scale_(qkv: Tensor, factors: Tensor) -> Tensor:
-    qkv[:, :2, :, :SCALED_CHANNELS].mul_(factors[:, None, None])
-    return qkv
+    frequencies = 5 ** torch.linspace(0, 1, SCALED_CHANNELS // 2 // coordinates.shape[1], device=coordinates.device)
+    angles = (math.pi * coordinates[..., None] * frequencies).flatten(1)
+    return torch.stack([angles.sin() - angles.cos(), angles.sin() + angles.cos()], 2).flatten(1)
 
 
 class Encoder(nn.Module):
@@ -78,7 +49,7 @@ class Encoder(nn.Module):
         device = parts[0].tokens.device
         places, plan = plan_join([part.counts for part in parts], device, read)
         tokens = join([part.tokens for part in parts], places)
-        attend = PositionScaling(ops.to_device(join(coordinates, places).float(), device))
+        attend = ScaledAttention(position_scale(ops.to_device(join(coordinates, places).float(), device)))
         return self.stack(self.norm(tokens.to(next(self.parameters()).dtype)), plan, attend)
 
 
