@@ -61,7 +61,7 @@ def host_lengths(name: str, lengths: Lengths, count: int, low: int, high: int) -
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy without making the host wait for the GPU, which a copy from pageable memory can."""
     if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)  # strides would cost a pageable copy
     return tensor.to(device)
 
 
