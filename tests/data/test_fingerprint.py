@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvlt_fast.data.fingerprint import fingerprint, number_repeats, row_keys
+from tvlt_fast.data.fingerprint import distinct_rows, fingerprint, number_repeats, row_keys
 from tvlt_fast.data.manifest import Manifest
 from tvlt_fast.data.source import open_source
 
@@ -66,3 +66,12 @@ def test_any_column_that_parquet_holds_counts(cells, kind):
 def test_a_repeated_key_gains_the_number_of_its_earlier_repeats(keys):
     expected = [key + keys[:place].count(key) for place, key in enumerate(keys)]
     assert number_repeats(np.array(keys, np.uint64)).tolist() == expected
+
+
+@given(st.lists(st.none() | st.lists(st.sampled_from("ab"), max_size=2), max_size=12))
+def test_each_row_is_like_the_first_that_has_its_cells(labels):
+    columns = {"video": [f"{row}.mp4" for row in range(len(labels))], "label": labels}
+    distinct, likes = distinct_rows(Manifest("m", Path(), pa.table(columns)))
+    firsts = [labels.index(label) for label in labels]
+    assert distinct.sources.to_pylist() == [f"{row}.mp4" for row in sorted(set(firsts))]
+    assert [distinct.cell(like, "video") for like in likes] == [f"{row}.mp4" for row in firsts]

@@ -4,11 +4,13 @@ A row's key is the sum of a 64-bit hash of each filled cell. Runs and shards sto
 """
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..batch import Cells
 from .manifest import Manifest
 from .tables import ROW
 
@@ -43,6 +45,24 @@ def path_keys(paths: pa.Table, folders: bool = True) -> np.ndarray:
 
 def row_keys(manifest: Manifest) -> np.ndarray:
     return number_repeats(content_keys(manifest) + path_keys(paths_of(manifest)))
+
+
+def distinct_rows(manifest: Manifest) -> tuple[Manifest, np.ndarray]:
+    """The first of the rows that have the same labels and other cells, and for every row which of those it is like.
+
+    Python then reads a few hundred rows of a large set of classes, not millions.
+    """
+    keys = np.zeros(len(manifest), np.uint64)
+    for name in manifest.own_columns:
+        keys += _hash_cells(name, manifest.table[name])
+    likes = pa.array(keys).dictionary_encode().indices.to_numpy()  # numbered in the order in which they first appear
+    is_first = np.diff(np.maximum.accumulate(likes), prepend=-1) > 0
+    return manifest.select(is_first), likes
+
+
+def distinct_cells(manifest: Manifest) -> Iterator[Cells]:
+    """Lazy, so that it costs nothing for a task that reads none."""
+    yield from distinct_rows(manifest)[0].all_cells()
 
 
 def number_repeats(keys: np.ndarray) -> np.ndarray:

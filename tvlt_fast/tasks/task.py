@@ -218,7 +218,7 @@ class TaskSpec:
     # From the settings and the training rows, the names of the classifier's outputs.
     labels_of: Callable[[Any, Iterable[Cells]], list[str]] = _no_labels
     classes_of: Callable[[Cells], list[str]] | None = None  # a row's, so that a hold-out can have them all
-    # From the settings and the rows, values for the fields that the user has not given.
+    # From the settings and the distinct rows, values for the fields that the user has not given.
     fields_from: Callable[[Any, Iterable[Cells]], dict[str, Any]] = _no_fields
 
 

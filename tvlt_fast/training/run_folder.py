@@ -85,7 +85,7 @@ class RunFolder:
             self._refuse_foreign_weights()
             self._rows = self._new_rows()
             self._validation_set = 0
-            cells = self._manifest.all_cells()
+            cells = fingerprint.distinct_cells(self._manifest)
             self.recipe = defaults.for_new_run(self.recipe, self._count_training_rows(), cells, ranks.world_size)
             return self._start(None)
         in_force = _steps_in_force(self.run, record)
@@ -166,7 +166,11 @@ class RunFolder:
         settings = self.recipe.training
         videos = splits.real_names(self._manifest)
         classes_of = TASKS[self.recipe.task_name].classes_of
-        classes = map(classes_of, self._manifest.all_cells()) if settings.stratify and classes_of else None
+        classes = None
+        if settings.stratify and classes_of and not self._manifest.has("split"):
+            distinct, likes = fingerprint.distinct_rows(self._manifest)
+            found = list(map(classes_of, distinct.all_cells()))
+            classes = (found[like] for like in likes)
         split = splits.assign_splits(self._manifest, videos, settings.validation_share, settings.seed, classes)
         return RowRecord.of(self._manifest, videos, split)
 
