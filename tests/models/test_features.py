@@ -127,3 +127,12 @@ def test_the_kernels_gradients_on_a_static_plan_are_the_references():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         small().encode(**arguments)
+
+
+def test_plans_are_made_on_the_host_whatever_the_default_device():
+    """As after torch.set_default_device("cuda")."""
+    model = small(separate_encoders=True)
+    clips = random_clips([20, 33], frames=1)
+    with torch.device("meta"):
+        found = model(*clips), model.encode(*clips).audio
+    torch.testing.assert_close(found, (model(*clips), model.encode(*clips).audio))

@@ -61,10 +61,10 @@ def plan_join(
     """
     owners = [torch.repeat_interleave(part) for part in counts]
     order = torch.cat(owners).argsort(stable=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device="cpu"))
     wanted = None
     if read is not None:
-        flags = [torch.as_tensor(flag).expand(len(part)) for flag, part in zip(read, owners, strict=True)]
+        flags = [torch.as_tensor(flag, device="cpu").expand(len(part)) for flag, part in zip(read, owners, strict=True)]
         wanted = torch.cat(flags)[order]
     return places, plan_stack(torch.stack(list(counts)).sum(0), device, wanted)
 
