@@ -164,3 +164,14 @@ def test_imagenet_mae_really_reconstructs_a_picture(mae):
         guess = reconstruct(mae, audio, frame, torch.zeros(1, 8, dtype=torch.bool), shown)[1]
     target = gather_patches(video, frame.where(~shown).index, None, (16, 16), torch.float32)
     assert (guess - target).square().mean() < 0.15 * (target - target.mean(0)).square().mean()
+
+
+@pytest.mark.parametrize(("outputs", "layer"), [(0, "classifier"), (3, "classifier.hidden"), (0, "decoder.bridge")])
+def test_a_layer_that_was_swapped_before_saving_is_not_dropped_in_silence(outputs, layer, tmp_path):
+    model = Tvlt(TvltConfig(**SMALL, outputs=outputs))
+    parent, _, name = layer.rpartition(".")
+    setattr(model.get_submodule(parent), name, torch.nn.Sequential(torch.nn.Linear(64, 3)))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(WeightsError, match=f"does not build, such as {layer}.0"):
+        Tvlt.from_pretrained(tmp_path)
+    assert_same_weights(Tvlt.from_pretrained(tmp_path, ["new", "classes"]).encoder, model.encoder)

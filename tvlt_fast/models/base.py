@@ -92,6 +92,8 @@ class Model(nn.Module, abc.ABC):
             stored = dataclasses.replace(stored, tensors=kept)
         model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
         model.load_report = weights.load_into(model, model.adapted(stored), model.essential)
+        if "format" in stored.document and not labels and not config:
+            _check_nothing_was_swapped(stored.source, model.load_report)
         model.origin = Origin(os.path.abspath(os.path.expanduser(stored.source)), stored.document)
         if config.get("tokenizer") in (None, stored.config.get("tokenizer")):
             model._stored_tokenizer = stored.tokenizer
@@ -143,3 +145,14 @@ class Model(nn.Module, abc.ABC):
     @abc.abstractmethod
     def check_fits(self, clips: ClipSettings) -> None:
         """Raise unless the model can take such clips."""
+
+
+def _check_nothing_was_swapped(source: str, report: weights.LoadReport) -> None:
+    """Layers that were replaced before saving would come back random, or a classifier not at all."""
+    expected = {"classifier"} | {name.partition(".")[0] for name in report.missing}
+    swapped = [name for name in report.unused if name.partition(".")[0] in expected]
+    if swapped:
+        raise WeightsError(
+            f"{source} was saved with layers that its configuration does not build, such as {swapped[0]}. Load its "
+            f"{weights.TENSOR_FILE} into a model with the same changes, or merge any adapters before saving"
+        )
