@@ -119,7 +119,8 @@ def _add_sound(model: Reserve, sequence: JointSequence, frames: list[tuple[int, 
 
 
 def _encode(model: Reserve, batch: Batch, video: Tensor, sequences: list[JointSequence], evidence: str) -> Tensor:
-    thirds = mel_thirds(batch, video.shape[1], model.config.audio_frames) if evidence == "sound" else None
+    has_sound = evidence == "sound" and any(clip.samples for clip in batch.clips)
+    thirds = mel_thirds(batch, video.shape[1], model.config.audio_frames) if has_sound else None
     return model.embed(sequences, video, thirds)
 
 
