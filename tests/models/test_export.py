@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from bench.yardstick.plain_tvlt import PlainTvlt
 from tests.dropin.support import from_transformers, stirred
 from tests.models.support import SMALL, random_clips, released_shapes
-from tests.tasks.support import train
+from tests.tasks.support import task_of, train
 from tests.train.support import cli
 from tvlt_fast import Tvlt, TvltConfig, WeightsError, export, load_clip
 from tvlt_fast.models import formats, names
@@ -57,6 +57,11 @@ def test_what_a_format_cannot_hold_is_refused(kind, config, message, tmp_path):
     with pytest.raises(WeightsError, match=message):
         export(Tvlt(TvltConfig(**SMALL | config)), tmp_path / "out", kind)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_only_tvlt_is_exported(tmp_path):
+    with pytest.raises(WeightsError, match="holds a Tvlt, and this is a Vatt"):
+        export(task_of("vatt-tiny").model, tmp_path / "out", "authors")
 
 
 def test_the_authors_format_has_the_released_keys_and_runs_in_their_architecture(tmp_path):

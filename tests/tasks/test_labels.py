@@ -63,7 +63,7 @@ def test_a_labels_file_in_any_usual_form(tmp_path, stored):
     assert read_labels(str(tmp_path / "labels.json")) == LABELS
 
 
-@pytest.mark.parametrize("stored", [["a", "a"], {"1": "a", "2": "b"}, {"a": 0, "b": 0}, {"a": {}}, 3])
+@pytest.mark.parametrize("stored", [["a", "a"], {"1": "a", "2": "b"}, {"a": 0, "b": 0}, {"a": {}}, 3, []])
 def test_a_labels_file_with_gaps_or_repeats_is_refused(tmp_path, stored):
     (tmp_path / "labels.json").write_text(json.dumps(stored))
     with pytest.raises(SettingError, match="cannot be used"):

@@ -29,6 +29,8 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
     """Write a new file for the authors' code, or a new folder for transformers 4.57."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    if not isinstance(model, Tvlt):
+        raise WeightsError(f"the {format} format holds a Tvlt, and this is a {type(model).__name__}")
     if model.config.joint_decoding and model.decoder:
         raise WeightsError(f"the {format} format has no joint decoding")
     if model.config.linear_classifier and model.classifier is not None:

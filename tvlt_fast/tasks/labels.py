@@ -41,6 +41,8 @@ def read_labels(path: str) -> list[str]:
     """From JSON: a list, each label's index, each index's label, or a Hugging Face config.json that holds one."""
     try:
         labels = _in_order(json.loads(Path(path).read_bytes()))
+        if not labels:
+            raise ValueError("it lists no label")
         if len(set(labels)) < len(labels):
             raise ValueError("each label must occur once")
     except (OSError, ValueError) as error:
