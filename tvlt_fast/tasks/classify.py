@@ -22,7 +22,7 @@ from ..ranks import Ranks
 from ..settings import setting
 from . import class_metrics
 from .inputs import classifier_logits
-from .labels import distinct_labels, label_key, label_name, read_labels
+from .labels import LabelIndex, distinct_labels, label_key, label_name, read_labels
 from .supervised import (
     BadLabel,
     LabelScheme,
@@ -54,12 +54,10 @@ class ClassLabels(LabelScheme):
 
     def __init__(self, labels: list[str]) -> None:
         self.labels = labels
-        # By name, and failing that by key, so that a list of labels may itself tell A from a.
-        self._places = {label_key(label): place for place, label in enumerate(labels)}
-        self._places |= {label: place for place, label in enumerate(labels)}
+        self._index = LabelIndex(labels)
 
     def place(self, label: str) -> int:
-        place = self._places.get(label, self._places.get(label_key(label)))
+        place = self._index.find(label)
         if place is None:
             known = ", ".join(self.labels[:8]) + ", ..." * (len(self.labels) > 8)
             raise BadLabel(f"label {label!r} is not one that the model is trained on ({known})")

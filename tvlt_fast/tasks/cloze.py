@@ -18,7 +18,7 @@ from ..models.reserve import Reserve
 from .choice import EVIDENCE, ChoiceLabels, ChoiceSettings, choice_task
 from .class_metrics import of_one_label
 from .contrast import l2_normalize
-from .labels import label_key, label_name, read_labels
+from .labels import LabelIndex, label_name, read_labels
 from .prompts import Prompt, read_blanks
 from .supervised import LabelSettings, Unlabelled, cell, rivals_above
 from .task import Evaluation, Task, TaskSpec
@@ -40,10 +40,9 @@ class ListedLabels(ChoiceLabels):
 
     def __init__(self, labels: list[str]) -> None:
         self.labels = labels
-        self._places = {label_key(label): place for place, label in enumerate(labels)}
-        self._places |= {label: place for place, label in enumerate(labels)}  # if two differ only in spelling
-        if not any(label.isdecimal() for label in labels):  # or else a number is an answer in its own right
-            self._places |= {str(place): place for place in range(len(labels))}
+        # A number names a place, unless the list holds numbers, which are answers in their own right.
+        places = [] if any(label.isdecimal() for label in labels) else [str(place) for place in range(len(labels))]
+        self._index = LabelIndex(labels + places)
 
     def choices(self, cells: Cells) -> list[str]:
         return self.labels
@@ -53,7 +52,8 @@ class ListedLabels(ChoiceLabels):
         answer = label_name(cell(cells, "answer", "label"))
         if not answer.strip():
             raise Unlabelled("answer is empty")
-        return torch.tensor(self._places.get(answer, self._places.get(label_key(answer), UNLISTED)))
+        place = self._index.find(answer)
+        return torch.tensor(UNLISTED if place is None else place % len(self.labels))
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, ignore_index=UNLISTED, reduction="sum")

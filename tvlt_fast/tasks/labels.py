@@ -27,6 +27,17 @@ def label_key(name: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
 
 
+class LabelIndex:
+    """Finds a label by its name, and failing that by its key, so that a list may itself tell A from a."""
+
+    def __init__(self, labels: list[str]) -> None:
+        self._places = {label_key(label): place for place, label in enumerate(labels)}
+        self._places |= {label: place for place, label in enumerate(labels)}
+
+    def find(self, label: str) -> int | None:
+        return self._places.get(label, self._places.get(label_key(label)))
+
+
 def distinct_labels(names: Iterable[str]) -> list[str]:
     """One name for each class, sorted: its commonest spelling."""
     spellings = collections.defaultdict(list)
