@@ -71,7 +71,7 @@ def test_a_long_description_is_cut_and_the_segments_are_not(model, seed):
     described = matching({"title": "discs", "description": "long " * 700})
     assert len(described) == 640
     assert described[-len(bare) :] == bare
-    assert [described[0].id] == model.tokenizer.encode("discs")
+    assert described[0] == (*model.tokenizer.encode("discs"), 0, -1)
 
 
 def test_a_blank_is_in_the_last_segment_with_a_frame_and_in_place_of_its_sound(model):
@@ -89,7 +89,7 @@ def test_cloze_refuses_sound_that_it_would_not_hear():
 
 def test_embed_hears_all_sixteen_segments(model):
     (sequence,) = embed_clips(model, batch_of(num_frames=16))
-    assert [token.target for token in sequence.tokens if token.id == AUDIO_SPAN] == list(range(16 * 18))
+    assert [target for token_id, _, target in sequence.tokens if token_id == AUDIO_SPAN] == list(range(16 * 18))
 
 
 @pytest.mark.parametrize("read", [read_prompts, read_blanks])
@@ -98,10 +98,10 @@ def test_long_words_fill_the_room_and_leave_every_segment_its_share(model, read,
     words = tuple((segment / 4, "said") for segment, count in enumerate(said) for _ in range(count))
     batch = dataclasses.replace(batch_of(window_samples=100), clips=[ClipInfo(0, 0, 0, words=words)])
     (sequence,) = read(model, batch, [Prompt(0, "far " * before + "choice", "next " * after)], "subtitles")
-    ids = [token.id for token in sequence.tokens]
+    ids = [token_id for token_id, *_ in sequence.tokens]
     choice, subtitle = model.tokenizer.encode("choice said")
     assert ids[ids.index(MASK) - 1] == choice
     assert len(ids) == min(before + after + sum(said) + 2 + (read is read_prompts), 160)
-    kept = collections.Counter(token.segment for token in sequence.tokens if token.id == subtitle)
+    kept = collections.Counter(segment for token_id, segment, _ in sequence.tokens if token_id == subtitle)
     for (_frame, segment), count in zip(sequence.frames, said, strict=True):
         assert kept[segment] >= min(count, max(kept.values(), default=0) - 1)

@@ -80,7 +80,7 @@ def test_each_loss_has_its_weight(name, weights):
 def planned_ids(**fields):
     planner = task_of("reserve-tiny", **fields).objectives[0].planner
     (clip,) = full_batch(clips_of("reserve-tiny"), 1, CPU).clips
-    return [[token.id for token in sequence.tokens] for sequence in planner.plan(clip, 0, 0).sequences]
+    return [[token_id for token_id, *_ in sequence.tokens] for sequence in planner.plan(clip, 0, 0).sequences]
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ def _rows(tensor: Tensor, index: Tensor) -> Tensor:
 
 def _read_tokens(plan: SpanPlan) -> tuple[Tensor, ...]:
     """The id of each token that is read, and its target."""
-    read = [(token.id, token.target) for sequence in plan.sequences for token in sequence.tokens if token.id in READ]
+    tokens = (token for sequence in plan.sequences for token in sequence.tokens)
+    read = [(token_id, target) for token_id, _segment, target in tokens if token_id in READ]
     return torch.tensor(read).unbind(1)
 
 

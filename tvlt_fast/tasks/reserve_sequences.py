@@ -99,7 +99,7 @@ class SpanPlanner:
     def _description(self, clip: ClipInfo, room: int) -> list[Token]:
         """Cut to the room that the segments leave, since it is by their sound and words that frames are found."""
         ids = self._ids([str(clip.cells.get(name) or "") for name in ("title", "description", "tags")])
-        return [Token(token_id, 0, -1) for token_id in ids[:room]]
+        return [(token_id, 0, -1) for token_id in ids[:room]]
 
     def _ids(self, words: list[str]) -> list[int]:
         return self.model.tokenizer.encode(" ".join(words))

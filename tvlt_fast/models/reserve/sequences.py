@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
 
 START = 1
 MASK = 3
@@ -13,11 +12,9 @@ FIRST_WORD = 10
 READ = (MASK, MASK_AUDIO, FRAME_QUERY)  # the tokens whose outputs count
 THIRDS = 3  # of a segment, each with a sound and words of its own
 
-
-class Token(NamedTuple):
-    id: int
-    segment: int
-    target: int  # the row of audio that an AUDIO_SPAN holds, or what a READ token should retrieve; else -1
+# An id, a segment and a target: the row of audio that an AUDIO_SPAN holds, what a READ token should retrieve, or -1.
+# The garbage collector tracks named tuples, and a thousand a clip would set off full collections in every step.
+Token = tuple[int, int, int]
 
 
 @dataclasses.dataclass
@@ -28,17 +25,17 @@ class JointSequence:
     frames: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # frame and segment
 
     def add_ids(self, ids: Iterable[int], segment: int, target: int = -1) -> None:
-        self.tokens += [Token(token_id, segment, target) for token_id in ids]
+        self.tokens += [(token_id, segment, target) for token_id in ids]
 
     def add_audio(self, third: int, slots: int, segment: int) -> None:
-        self.tokens += [Token(AUDIO_SPAN, segment, third * slots + slot) for slot in range(slots)]
+        self.tokens += [(AUDIO_SPAN, segment, third * slots + slot) for slot in range(slots)]
 
     def truncated(self, most: int) -> "JointSequence":
         """Without its last tokens, other than those that are read."""
-        room = most - sum(token.id in READ for token in self.tokens)
+        room = most - sum(token_id in READ for token_id, _segment, _target in self.tokens)
         kept = []
-        for token in self.tokens:
-            room -= token.id not in READ
-            if token.id in READ or room >= 0:
-                kept.append(token)
+        for token_id, segment, target in self.tokens:
+            room -= token_id not in READ
+            if token_id in READ or room >= 0:
+                kept.append((token_id, segment, target))
         return JointSequence(kept, self.frames)
