@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from ..batch import Batch, ClipInfo, Needs
+from ..data.fingerprint import distinct_cells
 from ..data.loader import load_batches
 from ..data.manifest import Manifest
 from ..data.sampling import share_out
@@ -25,9 +27,10 @@ Progress = Callable[[int, int], None]  # is told how many windows are done, and 
 
 
 def check_labels(task: Task, rows: Manifest, training: bool) -> None:
-    for row, problem in enumerate(task.check_rows(rows.all_cells(), training)):
+    checked, same_rows = itertools.tee(distinct_cells(rows))
+    for problem, cells in zip(task.check_rows(checked, training), same_rows, strict=False):  # a task may check none
         if problem:
-            raise DataError(f"{rows.name}, row {rows.cell(row, ROW)}: {problem}")
+            raise DataError(f"{rows.name}, row {cells[ROW]}: {problem}")
 
 
 @dataclasses.dataclass(frozen=True)
