@@ -67,7 +67,7 @@ def _write_clip(folder: Path, number: int) -> dict[str, object]:
     quarter = int(random.integers(2, 6))  # frames
     path = folder / f"{number:03}.mp4"
     with VideoWriter(path) as writer:
-        writer.add_video("libx264", (SIZE, SIZE), FRAME_RATE, preset="veryfast")
+        writer.add_video("libx264", (SIZE, SIZE), FRAME_RATE, preset="veryfast", mbtree="0")  # mbtree is not repeatable
         writer.add_audio("aac", aac_coder="fast")
         lines, columns = np.mgrid[:SIZE, :SIZE]
         places = np.linspace(0.2 * SIZE, 0.8 * SIZE, 4 * quarter)
