@@ -105,6 +105,30 @@ def test_a_key_far_above_the_sampled_ones(dtype, key, gap, value):
         assert_kernel_is_accurate(OP, (64,), self_attention_arguments(qkv.requires_grad_(), [102]))
 
 
+def with_polynomials(qkv):
+    """The forward on one sequence, where the first 16 keys of each 64 get a polynomial exponential."""
+    backend = OP.backends[0]
+    configs = backend.default_configs((32,), architecture(DEVICE))
+    configs["forward"] = configs["forward"] | {"BLOCK_N": 64, "POLY": 2}
+    return backend.configured(configs)(*self_attention_arguments(qkv, [len(qkv)]))
+
+
+def test_polynomial_exponentials_hold_over_their_whole_range():
+    """Query i scores key 1 at gaps[i] in log2 units, and every other key at 0. Its output is that key's weight."""
+    gaps = torch.linspace(-140, 140, 256, device=DEVICE)
+    qkv = torch.zeros(256, 3, 1, 32, dtype=torch.bfloat16, device=DEVICE)
+    qkv[:, 0, 0, 0] = gaps * math.log(2) * 32**0.5
+    qkv[1, 1:, 0, 0] = 1
+    odds = (qkv[:, 0, 0, 0].double() / 32**0.5).exp()
+    torch.testing.assert_close(with_polynomials(qkv)[:, 0, 0].double(), odds / (odds + 255), atol=1e-37, rtol=2**-7)
+
+
+def test_polynomial_exponentials_pass_nan_on():
+    qkv = Draw(DEVICE, torch.bfloat16).normal(64, 3, 1, 32)
+    qkv[1, 1] = torch.nan
+    assert with_polynomials(qkv).isnan().all()
+
+
 @both_backwards
 def test_nan_stays_within_its_sequence(backend):
     qkv = Draw(DEVICE, torch.bfloat16).normal(150, 3, 1, 64)
