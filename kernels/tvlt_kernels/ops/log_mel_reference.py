@@ -76,9 +76,10 @@ def _lengthened(features: Tensor, style: Style) -> Tensor:
 def _padded(waveforms: Tensor, lengths: Tensor, style: Style) -> Tensor:
     margin = style.fft_size // 2
     inside = _inside(waveforms, lengths)
-    waveforms = waveforms.where(inside, 0)
+    waveforms = waveforms.where(inside, 0)  # a copy, which is ours to change
     if not style.reflects:
-        return F.pad((waveforms - waveforms.sum(1, keepdim=True) / lengths.clamp(min=1)) * inside, (margin, margin))
+        mean = waveforms.sum(1, keepdim=True) / lengths.clamp(min=1)
+        return F.pad(waveforms.sub_(mean).masked_fill_(~inside, 0), (margin, margin))
     padded = F.pad(waveforms, (margin, margin))
     if style.scale == "log1p":
         padded = padded / padded.abs().amax(1, keepdim=True).clamp(min=1e-9)
