@@ -33,7 +33,7 @@ class Volume(tvlt_fast.Objective):
     def losses(self, batch, ranks):
         # `clip.random` follows the run's seed, so a resumed run makes the same choices.
         choices = [clip.random("volume").random() < 0.5 for clip in batch.clips]
-        is_quiet = torch.tensor(choices, device=batch.waveforms.device)
+        is_quiet = tvlt_kernels.to_device(torch.tensor(choices), batch.waveforms.device)  # without waiting for the GPU
         waveforms = batch.waveforms * torch.where(is_quiet, self.gain, 1.0)[:, None]
         mel, mel_lengths = tvlt_kernels.log_mel(waveforms, [clip.samples for clip in batch.clips])
         logits = self.model(mel=mel, mel_lengths=mel_lengths)[:, 0].float()
