@@ -71,7 +71,8 @@ def tvqa(tmp_path_factory):
         name = f"met_{split}_clip_00"
         write_frames(folder / "tvqa_frames/frames_hq/met_frames" / name, range(1, 3 * seconds + 1))
         sound = folder / f"tvqa_frames/audios/met/met_audios/{name}.mp3"
-        write_video(sound, seconds, codec=None, audio="libmp3lame", sample_rate=16_000)
+        # Below 32 kHz, PyAV 19's FFmpeg writes a wrong encoder delay into the header.
+        write_video(sound, seconds, codec=None, audio="libmp3lame", sample_rate=32_000)
         subtitles = "1\n00:00:01,000 --> 00:00:02,000\n(Ted:) Early\n\n2\n00:00:30,000 --> 00:00:31,000\nLater on\n"
         (folder / f"tvqa_subtitles/{name}.srt").write_text(subtitles)
         entry = {"q": "How many? ", "vid_name": name, "answer_idx": 1} | {f"a{n}": f"{4 - n} " for n in range(5)}
