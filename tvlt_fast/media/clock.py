@@ -11,6 +11,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .demuxing import packets_of
+
 MAX_STEP_BACK = 0.1  # seconds
 MAX_STEP_FORWARD = 10.0
 SMALL_FILE = 2**19  # bytes, below which to read it all is as quick as to probe it
@@ -109,7 +111,7 @@ def never_restarts(demuxer: Any, stream: Any, size: int) -> bool:
 def _probe(demuxer: Any, stream: Any, byte: int) -> tuple[int, float] | None:
     """The place and time of the first packet from `byte` on."""
     demuxer.seek(byte, unsupported_byte_offset=True)
-    for packet in demuxer.demux(stream):
+    for packet in packets_of(demuxer, [stream]):
         if packet.pos is not None and packet.dts is not None:
             return packet.pos, float(packet.dts * stream.time_base)
     return None
@@ -122,7 +124,7 @@ def _read_spans(demuxer: Any, streams: list[Any]) -> dict[int, list[Span]]:
     delay: dict[int, float] = {}  # from the decoding of a span's first packet to its display
     # A program stream leaves out most display times. FFmpeg takes them from later packets, even across a join.
     is_guessed = demuxer.format.name == "mpeg"
-    for packet in demuxer.demux(streams):
+    for packet in packets_of(demuxer, streams):
         if packet.dts is None:
             continue
         index = packet.stream_index

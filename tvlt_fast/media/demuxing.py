@@ -1,5 +1,6 @@
 """Choosing an open file's streams, and reading their packets."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,9 +24,15 @@ def read_only(demuxer: Any, wanted: Iterable[Any]) -> None:
         stream.discard = Discard.default if stream.index in indices else Discard.all
 
 
+def packets_of(demuxer: Any, streams: list[Any]) -> Iterator[Any]:
+    """Ends in an empty packet for each stream. PyAV's own generator leaks its buffer if it is dropped unclosed."""
+    with contextlib.closing(demuxer.demux(streams=[stream.index for stream in streams])) as packets:
+        yield from packets
+
+
 def demux(demuxer: Any, stream: Any) -> Iterator[Any]:
     read_only(demuxer, [stream])
-    return (packet for packet in demuxer.demux(streams=stream.index) if packet.size)
+    return (packet for packet in packets_of(demuxer, [stream]) if packet.size)
 
 
 def tags(stream: Any) -> set[tuple[str, str]]:

@@ -14,7 +14,7 @@ import numpy as np
 from av.video.frame import PictureType
 
 from .container import Container
-from .demuxing import BEFORE_START, ever_earlier
+from .demuxing import BEFORE_START, ever_earlier, packets_of
 from .picture import SQUARE, Canvas, Framing
 from .regions import Region
 
@@ -67,8 +67,8 @@ def stream_frames(
 
 def _frames_at(file: Container, times: Iterable[float]) -> Iterator[Any]:
     if file.is_still:
-        file.decoder(file.video)  # sets it up
-        frame = next(file.av.decode(file.video), None)
+        decoder = file.decoder(file.video)
+        frame = next((frame for packet in packets_of(file.av, [file.video]) for frame in decoder.decode(packet)), None)
         if frame is None:
             raise file.error("its picture does not decode")
         if frame.is_corrupt:
