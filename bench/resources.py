@@ -4,15 +4,11 @@ python -m bench.resources 86 [--dtype float16] [--all-tiles] [--op attention] [-
 """
 
 import argparse
-import collections
 import contextlib
 import itertools
 import json
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -24,6 +20,8 @@ from triton.runtime.jit import JITFunction
 
 from tvlt_kernels.backend.measure import training_work
 from tvlt_kernels.backend.op import OPS, Backend, Config, Draw, Op, Variant
+
+from . import sass
 
 SHARED_BYTES = {86: 101_376, 90: 232_448}  # the most that a block may have
 
@@ -53,29 +51,13 @@ def compiling_for(architecture: int) -> Iterator[dict[str, Any]]:
         yield compiled
 
 
-def _cuobjdump(binary: Any, option: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(binary.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def busiest_loop(binary: Any) -> collections.Counter:
-    """The instructions, by name, of the loop that has the most tensor-core ones and holds no other such loop."""
-    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z0-9_]+)([^;]*);", _cuobjdump(binary, "-sass"))
-    instructions = [(int(address, 16), name, operands) for address, name, operands in listing]
-    last_exit = max(address for address, name, _ in instructions if name == "EXIT")  # retries of waits come after it
-    loops = []
-    for end, name, operands in instructions:
-        if name == "BRA" and end < last_exit:
-            start = int(operands.rpartition("0x")[2], 16)
-            loops.append(collections.Counter(name for address, name, _ in instructions if start <= address <= end))
-    return max(loops, key=lambda loop: loop["HMMA"] + loop["HGMMA"], default=collections.Counter())
+def machine_code(binary: Any) -> list[sass.Instruction]:
+    return sass.parse(sass.cuobjdump(binary, "-sass"))
 
 
 def describe(binary: Any) -> dict[str, Any]:
-    counts = dict(re.findall(r"(REG|STACK):(\d+)", _cuobjdump(binary, "-res-usage")))
+    counts = dict(re.findall(r"(REG|STACK):(\d+)", sass.cuobjdump(binary, "-res-usage")))
+    has_wgmma = "wgmma" in binary.asm["ptx"]
     return {
         "kernel": binary.name,
         "constants": binary.constants,
@@ -84,6 +66,7 @@ def describe(binary: Any) -> dict[str, Any]:
         "shared_bytes": binary.metadata.shared,
         "tensor_cores": "mma." in binary.asm["ptx"],
         "tma": "cp.async.bulk.tensor" in binary.asm["ptx"],
+        "races": sass.wgmma_races(machine_code(binary)) if has_wgmma else [],
     }
 
 
@@ -135,8 +118,10 @@ def main() -> None:
     for row, binary in zip(rows, compiled.values(), strict=True):
         constants = " ".join(f"{name}={value}" for name, value in row["constants"].items())
         print(f"{row['kernel']:34}{row['registers']:9}{row['spilled_bytes']:9}{row['shared_bytes']:9}  {constants}")
+        if row["races"]:
+            print(f"    overwrites a product in flight at {', '.join(map(hex, row['races']))}")
         if args.loops and row["tensor_cores"]:
-            loop = busiest_loop(binary)
+            loop = sass.busiest_loop(machine_code(binary))
             commonest = ", ".join(f"{count} {name}" for name, count in loop.most_common(14))
             print(f"    {loop.total()} instructions: {commonest}")
 

@@ -1,4 +1,4 @@
-"""Every shipped tile compiles for the RTX A6000 and the H100, fits, and does not spill. No GPU is needed."""
+"""Every shipped tile compiles for the RTX A6000 and the H100, fits, and neither spills nor races. No GPU is needed."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
+from bench import sass
 from bench.resources import SHARED_BYTES
 from tvlt_kernels.backend.op import OPS
 
@@ -38,11 +39,26 @@ def test_kernels_compile_and_fit(architecture, options):
     assert {row["kernel"] for row in rows} == defined_kernels()
     assert len(defined_kernels()) >= len(OPS)
     assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[architecture] or row["spilled_bytes"]] == []
+    assert [row for row in rows if row["races"]] == []
     with_products = [row for row in rows if "BLOCK_K" in row["constants"] or "_gradient_" in row["kernel"]]
     with_products += [row for row in rows if row["kernel"] == "attention_forward_kernel"]
     assert with_products
     assert all(row["tensor_cores"] for row in with_products)
     assert any(row["tma"] for row in rows) == (architecture == 90)
+
+
+PIPELINED_LOOP = """
+/*0000*/ LDSM.16.M88.4 R{first}, [R2] ;
+/*0010*/ HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0 ;
+/*0020*/ WARPGROUP.DEPBAR.LE gsb0, 0x{pending} ;
+/*0030*/ @P0 BRA 0x0 ;
+/*0040*/ EXIT ;
+"""
+
+
+@pytest.mark.parametrize(("first", "pending", "races"), [(8, 1, [0]), (28, 1, [0]), (12, 1, []), (8, 0, [])])
+def test_a_write_under_the_last_iterations_product_is_a_race(first, pending, races):
+    assert sass.wgmma_races(sass.parse(PIPELINED_LOOP.format(first=first, pending=pending))) == races
 
 
 LENGTHS_CHANGE = """

@@ -55,8 +55,12 @@ def patch_embedding_backward_kernel(
         add_to_tile(D_POSITIONS, positions, present, columns, WIDTH, d_out)
 
 
-def candidates(_variant: Variant, _architecture: int) -> Candidates:
-    forward = [(128, 128, 32, 8, 3), (64, 128, 32, 4, 3), (64, 256, 32, 8, 3)]
+def candidates(_variant: Variant, architecture: int) -> Candidates:
+    if architecture == 90:
+        # One stage, or the next patches can overwrite the registers of a product in flight (triton-lang/triton#9433).
+        forward = [(64, 128, 64, 4, 1), (128, 128, 32, 8, 1), (64, 256, 64, 8, 1), (64, 128, 32, 4, 1)]
+    else:
+        forward = [(128, 128, 32, 8, 3), (64, 128, 32, 4, 3), (64, 256, 32, 8, 3)]
     return {
         "forward": config_table("BLOCK_M BLOCK_N BLOCK_K num_warps num_stages", *forward),
         "backward": config_table("BLOCK_M BLOCK_N num_warps num_stages", (16, 128, 4, 1), (8, 128, 4, 1)),
