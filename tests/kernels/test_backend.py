@@ -166,6 +166,19 @@ def test_first_use_tries_once_apart_from_the_callers_modes_and_reports_a_fallbac
     assert caplog.messages == [warning] * 2
 
 
+def test_a_trial_does_not_need_autograds_thread_which_its_caller_may_hold(card, monkeypatch):
+    """With reentrant checkpointing, an op's first use can be inside a backward. On a GPU, that would never end."""
+    seen = []
+
+    def clock(*_, **__):
+        seen.append(torch.autograd.is_multithreading_enabled())
+        return len(seen)
+
+    monkeypatch.setattr(trial, "wall_milliseconds", clock)
+    card()
+    assert seen == [False, False]
+
+
 def test_a_missing_c_compiler_is_named_and_not_held_against_the_kernel(card, monkeypatch):
     monkeypatch.setattr(trial, "wall_milliseconds", lambda *_, times=iter([1, 2]), **__: next(times))  # noqa: B008
     with monkeypatch.context() as patch:

@@ -92,7 +92,8 @@ def tried(op: Op, problem: Problem, refresh: bool = False, tune: bool = False) -
         return Choice("reference", "reference", reason)
 
     def on_this_card(seeds: dict) -> Choice:
-        with torch.cuda.device(problem.device):
+        # The caller may be inside a backward, and hold the one thread that autograd has for this device.
+        with torch.cuda.device(problem.device), torch.autograd.set_multithreading_enabled(False):
             return Trial(op, problem).run(seeds, tune)
 
     def decide(stored: Choice | None) -> Choice:
