@@ -84,6 +84,7 @@ class Op:
     example: Callable[[Draw, Variant, int], tuple]  # arguments for about that many tokens
     base_variants: tuple[Variant, ...]  # those of the base TVLT model
     other_variants: tuple[Variant, ...] = ()  # other models' uses that compile to other code; checked, but not raced
+    checked_tokens: int = 2000
     timed_tokens: Callable[[Variant], int] = lambda _variant: 32 * 2081  # as in a step of the base model
     hard_examples: Callable[[Draw, Variant], list[tuple]] = lambda _draw, _variant: []  # checked, but not timed
     # Wraps a back end for the trial, where its own results are not what has to match the reference's.

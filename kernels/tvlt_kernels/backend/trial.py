@@ -13,7 +13,6 @@ from .measure import Accuracy, device_milliseconds, synchronised_clock, training
 from .op import Backend, Config, Draw, Op, Problem, Route
 from .requirements import architecture
 
-CHECKED_TOKENS = 2000
 FEWEST_TIMED_TOKENS = 4000
 BATCHES = 8  # each of another size; the first three are not timed
 
@@ -60,7 +59,7 @@ class Trial:
         """`tokens` stands in for the sizes of a real step, where a rehearsal must be quick."""
         self.op = op
         self.problem = problem
-        self.checked_tokens = tokens or CHECKED_TOKENS
+        self.checked_tokens = tokens or op.checked_tokens
         self.timed_tokens = tokens or op.timed_tokens(problem.variant)
         self.sweep: list[dict[str, Any]] = []  # every configuration that tuning tried, with its outcome
 

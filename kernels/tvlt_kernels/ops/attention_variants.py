@@ -85,6 +85,8 @@ def hard_examples(draw: Draw, variant: Variant) -> list[tuple]:
     """Logits that are very sharp, and far below zero, on the lengths that have broken other kernels."""
     packing = AttentionVariant(*variant).packing
     lengths = [161, 161] if packing == "even" else [192, 0, 130, 1, 70]
+    if packing == "cls":
+        lengths *= FEW_QUERIES  # over a handful of queries, the ratio of two largest errors is left to chance
     sharp = _arguments(draw, variant, lengths)
     negative = _arguments(draw, variant, lengths)
     with torch.no_grad():
