@@ -136,6 +136,8 @@ class Peer:
 
     def running(self, function: Callable[..., Tensor], device: torch.device, **options: str) -> Callable[..., Tensor]:
         torch.compiler.reset()  # or after a few peers the recompilation limit would leave the next one eager
+        # The cache on disk does not know of `sdpa_kernel`, and would give each back end the first one's graph.
+        torch.compiler.config.cache_key_tag = self.attention
         # The backward is then compiled with the forward, so a process that cannot run both can still fill the cache.
         torch._functorch.config.force_non_lazy_backward_lowering = True
         function = torch.compile(function, dynamic=False, **options) if self.compiled else function
