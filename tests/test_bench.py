@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench import report, step
-from bench.baselines import Peer, authors_architecture
+from bench.baselines import ATTENTION, Peer, authors_architecture
 from bench.card import __main__ as card
 from bench.card.plan import TARGET_CASES, Job, jobs_of
 from bench.card.record import Record
@@ -86,7 +86,7 @@ def test_a_card_is_rehearsed_saved_resumed_and_reported(tmp_path, capsys, monkey
 
 def test_a_job_that_crashes_or_hangs_costs_only_itself_and_a_crashed_back_end_is_left_out(tmp_path):
     record = Record.open(CPU, {}, tmp_path, tmp_path)
-    runner = Runner(record, tmp_path / "log", 10, record.save, 1)
+    runner = Runner(record, tmp_path / "log", 10, record.save, 1, tmp_path)
     programs = {
         "check mlp:triton": "import os; os._exit(3)",
         "hangs": "import time; time.sleep(600)",
@@ -101,6 +101,32 @@ def test_a_job_that_crashes_or_hangs_costs_only_itself_and_a_crashed_back_end_is
     assert runner.failed == ["check mlp:triton", "hangs"]
     assert Record.open(CPU, {}, tmp_path, tmp_path).content["jobs"]["next"] == {"result": "mlp:triton"}
     assert Record.open(CPU, {"torch": "another"}, tmp_path, tmp_path).content["jobs"] == {}
+
+
+def test_caches_are_filled_once_on_each_machine_and_only_while_they_are_needed(tmp_path):
+    record = Record.open(CPU, {}, tmp_path, tmp_path)
+    here, elsewhere = (Runner(record, tmp_path / "log", 10, record.save, 1, tmp_path / name) for name in "ab")
+    command = [sys.executable, "-c", "print(1)"]
+    fill = Job("compile", command, is_kept=False, serves="step")
+    assert here.is_due(fill)
+    here.run([fill])
+    assert (here.is_due(fill), elsewhere.is_due(fill)) == (False, True)
+    here.run([Job("step", command)])
+    assert not elsewhere.is_due(fill)
+
+
+def test_each_compiled_peer_is_for_a_job_that_exists():
+    served = {job.serves for job in jobs_of("peers", CPU, tiny=False)}
+    assert served == {job.name for job in jobs_of("targets", CPU, tiny=False) if job.name.startswith("step")}
+
+
+def test_each_attention_back_end_of_a_peer_has_its_own_key_in_the_compilers_cache():
+    keys = set()
+    with torch.compiler.config.patch(cache_key_tag=""):
+        for attention in ATTENTION:
+            Peer(attention=attention).running(torch.sin, CPU)
+            keys.add(torch.compiler.config.cache_key_tag)
+    assert len(keys) == len(ATTENTION)
 
 
 def test_a_target_is_the_worst_case_against_the_fastest_peer():

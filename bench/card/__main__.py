@@ -11,14 +11,22 @@ import sys
 import tempfile
 from pathlib import Path
 
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
 from tvlt_fast.cli.doctor import versions
 from tvlt_fast.ranks import pick_device
+from tvlt_kernels import has_cuda_extension
 from tvlt_kernels.backend import tables
 
 from . import summary
 from .plan import STAGES, jobs_of
 from .record import FOLDER, Record
 from .runner import Runner
+
+NO_EXTENSION = (
+    "The CUDA extension is not built, and building it later would drop these results. Run "
+    "`pip install --no-build-isolation --no-deps -e .`, or set TVLT_BUILD_CUDA=0 to go without."
+)
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -41,6 +49,8 @@ def main(arguments: list[str] | None = None) -> None:
     device = pick_device()
     if device.type != "cuda" and not args.tiny:
         sys.exit("This needs a GPU, and torch sees none. --tiny rehearses it on a CPU.")
+    if not args.tiny and not has_cuda_extension() and os.environ.get("TVLT_BUILD_CUDA") != "0":
+        sys.exit(NO_EXTENSION)
     folder = args.folder or (Path(tempfile.mkdtemp(prefix="card-")) if args.tiny else None)
     record = Record.open(device, versions(device), folder or FOLDER, folder / "tables" if folder else tables.FOLDER)
     log = Path(args.copy_to or tempfile.mkdtemp(prefix="card-"), "card.log")
@@ -51,14 +61,17 @@ def main(arguments: list[str] | None = None) -> None:
             if args.copy_to:
                 shutil.copyfile(path, args.copy_to / f"{path.parent.name}-{path.name}")
 
-    runner = Runner(record, log, args.minutes, save, len(os.sched_getaffinity(0)))
+    marks = (folder or Path(cache_dir())) / "filled" / record.digest
+    runner = Runner(record, log, args.minutes, save, len(os.sched_getaffinity(0)), marks)
     for stage in STAGES:
         if stage in (args.stages or STAGES):
             jobs = [job for job in jobs_of(stage, device, args.tiny) if args.only in job.name]
-            runner.run([job for job in jobs if args.again or not job.is_kept or not record.has(job.name)])
+            runner.run([job for job in jobs if args.again or runner.is_due(job)])
 
     print("\n".join(summary.for_terminal(record.content)))
     print(f"\nResults: {record.path}\nLog: {log}")
+    if args.copy_to:
+        print(f"To carry on elsewhere, put cards-* there as {record.path}, and tables-* as {record.table_path}")
     if runner.unfinished:
         print(f"Out of time before {', '.join(runner.unfinished)}. Repeat the command to carry on.")
     if runner.failed:

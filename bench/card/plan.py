@@ -12,7 +12,7 @@ from tvlt_kernels.backend.op import OPS
 
 from ..baselines import ATTENTION, has_hugging_face_tvlt, published_batches
 
-STAGES = ("compile", "check", "race", "profile", "targets", "more")
+STAGES = ("compile", "check", "race", "profile", "peers", "targets", "more")
 TOY_STEP = ["--tiny", "--batch=2", "--frames=1", "--mel-frames=64"]
 CHECKS_AT_ONCE = 6
 
@@ -35,7 +35,8 @@ class Job:
     name: str
     command: list[str]
     at_once: int = 1  # how many of its kind may run together; one that is timed runs alone
-    is_kept: bool = True  # or else it only fills caches, and runs again on each machine
+    is_kept: bool = True  # or else it only fills caches, and runs once on each machine
+    serves: str | None = None  # the job that those caches are for, after which it is not needed
     skipped: str | None = None  # why it cannot run here
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     minutes: float = 15  # after which it counts as hung
@@ -56,16 +57,26 @@ def jobs_of(stage: str, device: torch.device, tiny: bool) -> list[Job]:
         return Job(name, work("benchmarks", f"bench/test_{file}.py", cases), skipped=skipped, minutes=minutes)
 
     no_tvlt = None if has_hugging_face_tvlt() else "it needs transformers 4.57"
+    cores = len(os.sched_getaffinity(0))
     if stage == "compile":
-        cores = len(os.sched_getaffinity(0))
         shares = max(cores // 2, 1)
-        peers = [("yardstick", name, ragged, 32) for ragged in (0, 1) for name in ATTENTION]
+        return [
+            Job(f"compile kernels {share + 1} of {shares}", work("compile", share, shares), cores, is_kept=False)
+            for share in range(shares)
+        ]
+    if stage == "peers":
+        peers = {
+            ("yardstick", name, ragged, 32): step
+            for ragged, step in enumerate(("step full", "step ragged"))
+            for name in ATTENTION
+        }
         for model in ("authors",) if no_tvlt else ("authors", "hugging-face"):
-            peers += [(model, "cudnn", 0, batch) for batch in published_batches(32)]
-        commands = {f"compile kernels {share + 1}": work("compile", share, shares) for share in range(shares)}
-        for peer in peers[:1] if tiny else peers:
-            commands[f"compile {' '.join(map(str, peer))}"] = work("compile-peer", *peer, cores)
-        return [Job(name, command, cores, is_kept=False) for name, command in commands.items()]
+            peers |= {(model, "cudnn", 0, batch): "step published" for batch in published_batches(32)}
+        jobs = []
+        for peer, step in peers.items():
+            name = f"compile {' '.join(map(str, peer))}"
+            jobs.append(Job(name, work("compile-peer", *peer, cores), cores, is_kept=False, serves=step))
+        return jobs[:1] if tiny else jobs
     if stage == "check":
         # Each in a process of its own, as a back end that crashes takes the CUDA context with it.
         names = [(op.name, backend.name) for op in OPS.values() for backend in op.backends]
@@ -85,7 +96,14 @@ def jobs_of(stage: str, device: torch.device, tiny: bool) -> list[Job]:
         )
         return [sanitize, *checks]
     if stage == "race":
-        return [Job(f"race {op}", work("race", op), environment=interpreted) for op in OPS]
+        # Attention's sweep is long, so each of its variants is saved on its own.
+        variants = OPS["attention"].base_variants[: 1 if tiny else None]
+        commands = {
+            f"race attention {' '.join(map(str, variant[:3]))}": work("race", "attention", index)
+            for index, variant in enumerate(variants)
+        }
+        commands |= {f"race {op}": work("race", op) for op in OPS if op != "attention"}
+        return [Job(name, command, environment=interpreted) for name, command in commands.items()]
     if stage == "profile":
         return [Job(f"profile {name}", work("profile", ragged)) for ragged, name in enumerate(("full", "ragged"))]
     if stage == "targets":

@@ -1,6 +1,7 @@
 """One card's results on disk, and the table of tuned configurations that is drawn from them."""
 
 import dataclasses
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -32,6 +33,12 @@ class Record:
         stored = json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
         is_current = all(stored.get(key) == value for key, value in header.items())
         return cls(folder / name, tables / name, stored if is_current else header | {"jobs": {}})
+
+    @property
+    def digest(self) -> str:
+        """Of the card, the versions and the code."""
+        header = {key: value for key, value in self.content.items() if key != "jobs"}
+        return hashlib.sha256(json.dumps(header).encode()).hexdigest()[:16]
 
     def has(self, job: str) -> bool:
         """A failed check stands, as it keeps its back end out of later jobs. Other jobs get another try."""

@@ -18,7 +18,11 @@ WORTH_STARTING = 20  # seconds
 
 
 class Runner:
-    def __init__(self, record: Record, log: Path, minutes: float, save: Callable[[], None], cores: int) -> None:
+    def __init__(
+        self, record: Record, log: Path, minutes: float, save: Callable[[], None], cores: int, marks: Path
+    ) -> None:
+        """`marks` is a folder on this machine, for an empty file named after each job that has filled its caches."""
+        self.marks = marks
         self.record = record
         self.log = log
         self.deadline = time.monotonic() + 60 * minutes
@@ -27,6 +31,11 @@ class Runner:
         self.failed: list[str] = []
         self.unfinished: list[str] = []
         self._lock = threading.Lock()
+
+    def is_due(self, job: Job) -> bool:
+        if job.is_kept:
+            return not self.record.has(job.name)
+        return not (self.marks / job.name).exists() and not (job.serves and self.record.has(job.serves))
 
     def run(self, jobs: list[Job]) -> None:
         at_once = min([self.cores, *(job.at_once for job in jobs)])
@@ -57,6 +66,9 @@ class Runner:
             if job.is_kept:
                 self.record.content["jobs"][job.name] = outcome
                 self.save()
+            elif "result" in outcome:
+                self.marks.mkdir(parents=True, exist_ok=True)
+                (self.marks / job.name).touch()
 
     def _outcome_of(self, job: Job, seconds: float) -> tuple[dict, str]:
         paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]

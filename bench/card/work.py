@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from tvlt_fast.ranks import pick_device
 from tvlt_kernels.backend.measure import synchronised_clock, training_work
@@ -52,6 +53,9 @@ class Work:
         workload = self._workload(ragged, int(batch))
         with contextlib.suppress(torch.OutOfMemoryError):
             Peer(model, attention=attention).step(workload, self.device)()
+        # Inductor tuned these while the others shared the GPU. The timed run must choose its own.
+        for tuned in Path(cache_dir()).rglob("*.best_config"):
+            tuned.unlink(missing_ok=True)
 
     def check(self, op_name: str, backend_name: str) -> dict:
         scores = {}
@@ -77,10 +81,12 @@ class Work:
         synchronised_clock()
         return runs
 
-    def race(self, op_name: str) -> dict:
+    def race(self, op_name: str, index: str | None = None) -> dict:
+        """On each base variant, or on that of this index."""
         races = {}
         for label, trial in self._trials(op_name).items():
-            if trial.problem.variant in trial.op.base_variants:
+            variants = trial.op.base_variants
+            if trial.problem.variant in (variants if index is None else [variants[int(index)]]):
                 races[label] = dataclasses.asdict(trial.run(tune=True)) | {"sweep": trial.sweep}
         return races
 
