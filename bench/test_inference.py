@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import pytest
-import scipy.signal
 import torch
 import torch.nn.functional as F
 
@@ -84,6 +83,8 @@ def test_textless_beside_recognition_and_the_text_model(timed, seconds, frames, 
         predict = Predictor(Tvlt().to(DEVICE))
         timed(lambda: predict(video, torch.from_numpy(waveform)).item(), group, contender, rounds=ROUNDS, warm_up=1)
         return
+    import scipy.signal
+
     from tvlt_fast.media.bridges import Transcriber
 
     recogniser = Transcriber(contender, DEVICE)

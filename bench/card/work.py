@@ -119,6 +119,8 @@ class Work:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "benchmarks.json")
             status = pytest.main([file, "-q", "--tb=short", f"--matching={cases}", f"--benchmark-json={path}"])
+            if not path.exists():
+                raise SystemExit(f"no benchmark of {file} ran")
             rows = [
                 {"group": entry["group"], "seconds": entry["stats"]["median"]} | entry["extra_info"]
                 for entry in json.loads(path.read_bytes())["benchmarks"]
