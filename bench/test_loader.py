@@ -1,6 +1,8 @@
 """Feeding the model: clips a second on one core, from files and from shards, and with DALI on a GPU."""
 
+import ctypes
 import functools
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -150,6 +152,19 @@ def test_opening_ten_million_rows(timed, benchmark, tmp_path, suffix):
     benchmark.extra_info["notes"] = [f"a worker copies {copied:.0f} MiB of {manifest.table.nbytes / 2**20:.0f}"]
 
 
+def allocated_kib():
+    """What malloc has given out and not got back. The resident size varies by more than a slow leak adds."""
+
+    class MallocInfo(ctypes.Structure):
+        _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    gc.collect()
+    fields = mallinfo2().fields
+    return (fields[4] + fields[7]) / 1024  # hblkhd and uordblks: in mappings of their own, and on the heap
+
+
 def test_memory_and_open_files_over_ten_thousand_decodes(timed, benchmark, video, tmp_path):
     good = video(360, 15)
     cut = tmp_path / "cut.mp4"
@@ -163,8 +178,8 @@ def test_memory_and_open_files_over_ten_thousand_decodes(timed, benchmark, video
                 load_clip(path, start, start + 0.1, 1)
             except MediaError:
                 continue
-        return memory_mib("Rss"), len(os.listdir("/proc/self/fd"))
+        return allocated_kib(), len(os.listdir("/proc/self/fd"))
 
     before = decode(400)
     after = timed(lambda: decode(10_000), "10,000 decodes, three in four failing", "tvlt-fast", rounds=1, warm_up=0)
-    benchmark.extra_info["notes"] = [f"memory {after[0] - before[0]:+.1f} MiB, open files {after[1] - before[1]:+}"]
+    benchmark.extra_info["notes"] = [f"heap {after[0] - before[0]:+.0f} KiB, open files {after[1] - before[1]:+}"]
