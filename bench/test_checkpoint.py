@@ -1,6 +1,6 @@
 import itertools
 
-from tvlt_fast.training import checkpoints
+from tvlt_fast.runs import checkpoints
 
 from .support import DEVICE
 from .workload import Workload

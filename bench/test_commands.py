@@ -16,8 +16,8 @@ import pytest
 import tvlt_fast
 from tvlt_fast.batch import SOUND, ClipSettings
 from tvlt_fast.data.demo import write_demo
-from tvlt_fast.data.source import open_source
-from tvlt_fast.data.windows import WindowReader
+from tvlt_fast.data.loading.windows import WindowReader
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.media.segment import consecutive_windows
 
 from . import media

@@ -18,10 +18,10 @@ import torch.nn.functional as F
 
 from tvlt_fast import MediaError, load_clip, load_waveform
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data.loader import load_batches
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.source import open_source
-from tvlt_fast.data.workers import Workers
+from tvlt_fast.data.loading.loader import load_batches
+from tvlt_fast.data.loading.workers import Workers
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 
 from . import media
 from .support import DEVICE, by_librosa, needs_gpu

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 import pytest
 
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.training.run_folder import RunFolder
+from tvlt_fast.runs.run_folder import RunFolder
 
 from .support import DEVICE
 

@@ -74,10 +74,10 @@ def clips(tmp_path_factory):
 def imagenet_mae():
     """The name of the real ImageNet MAE weights, once they are downloaded."""
     from tvlt_fast.errors import WeightsError
-    from tvlt_fast.models import weights
+    from tvlt_fast.models.weights import storage
 
     try:
-        return weights.read("facebook/vit-mae-base").source
+        return storage.read("facebook/vit-mae-base").source
     except WeightsError as error:
         if "did not supply" not in str(error):
             raise

@@ -11,7 +11,7 @@ import pytest
 from tests.media.support import picture
 from tests.tasks.support import rows_of, train, write_manifest
 from tests.train.support import cli, flags, snapshot, train_arguments
-from tvlt_fast.training.run_folder import OWN_NAMES
+from tvlt_fast.runs.run_folder import OWN_NAMES
 
 HERE = flags(workers=0, device="cpu")
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .batch import Batch, Needs
-    from .data.dataset import ClipDataset, collate
+    from .data.loading.dataset import ClipDataset, collate
     from .dropin.accelerate import accelerate, accelerated_modules, acceleration_report, restore
     from .dropin.features import hugging_face_audio_features
     from .errors import MediaError, TvltError, WeightsError
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from .inference.search import search
     from .media.clip import Clip, load_clip, load_waveform
     from .models.base import Model
-    from .models.export import export
     from .models.tvlt import Features, Tvlt, TvltConfig
+    from .models.weights.export import export
     from .recipes.registry import register_model, register_task
     from .settings import Settings, setting
     from .tasks import Evaluation, Evaluator, Objective, Task, TaskSpec
@@ -75,12 +75,12 @@ _MODULES = {
     "recipes.registry": ("register_model", "register_task"),
     "settings": ("Settings", "setting"),
     "training.launch": ("train",),
-    "data.dataset": ("ClipDataset", "collate"),
+    "data.loading.dataset": ("ClipDataset", "collate"),
     "dropin.accelerate": ("accelerate", "accelerated_modules", "acceleration_report", "restore"),
     "dropin.features": ("hugging_face_audio_features",),
     "errors": ("MediaError", "TvltError", "WeightsError"),
     "media.clip": ("Clip", "load_clip", "load_waveform"),
-    "models.export": ("export",),
+    "models.weights.export": ("export",),
     "inference.predictor": ("Predictor",),
     "inference.evaluate": ("evaluate",),
     "inference.embed": ("embed",),

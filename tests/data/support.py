@@ -2,9 +2,9 @@ import torch
 
 from tests.media.support import numbers_of
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data.loader import load_batches
-from tvlt_fast.data.sampling import share_out
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.loading.loader import load_batches
+from tvlt_fast.data.loading.sampling import share_out
+from tvlt_fast.data.sources.source import open_source
 
 SETTINGS = ClipSettings(num_frames=2, window_samples=44_100)
 CPU = torch.device("cpu")

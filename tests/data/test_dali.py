@@ -19,8 +19,8 @@ from tests.media.test_bad_files import textured, with_damaged_frame
 from tests.media.test_picture import with_clean_aperture
 from tests.train.support import cli
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data import decoders
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.loading import decoders
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.media import dali
 from tvlt_fast.media.container import Container
 from tvlt_fast.media.frames import read_frames

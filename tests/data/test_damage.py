@@ -12,11 +12,11 @@ from tests.data.support import SETTINGS, batches
 from tests.media.support import write_video
 from tests.train.support import cli, snapshot
 from tvlt_fast.batch import ClipSettings, Needs
-from tvlt_fast.data import prepare as preparing
-from tvlt_fast.data import shard_segment
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.reader import open_row
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.loading.reader import open_row
+from tvlt_fast.data.shards import prepare as preparing
+from tvlt_fast.data.shards import shard_segment
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.errors import DataError, MediaError
 
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from tests.media.support import write_video
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.errors import DataError
 from tvlt_fast.media.captions import Cue
-from tvlt_fast.tasks.vqa import soft_scores
+from tvlt_fast.tasks.supervised.vqa import soft_scores
 
 
 def lay_out(folder, files):

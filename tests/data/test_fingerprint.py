@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvlt_fast.data.fingerprint import distinct_rows, fingerprint, number_repeats, row_keys
-from tvlt_fast.data.manifest import Manifest
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.sources.fingerprint import distinct_rows, fingerprint, number_repeats, row_keys
+from tvlt_fast.data.sources.manifest import Manifest
+from tvlt_fast.data.sources.source import open_source
 
 CLEAN = "video,start,label\na.mp4,1.5,x\nb.mp4,,y\n"
 words = st.text("ab,\n", max_size=2)

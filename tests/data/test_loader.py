@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from tests.data.support import batches, contents
 from tests.media.support import cut_short, numbers_of, picture, sweep, write_video
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data import reader, workers
-from tvlt_fast.data.sampling import make_jobs, share_out
-from tvlt_fast.data.workers import Workers
+from tvlt_fast.data.loading import reader, workers
+from tvlt_fast.data.loading.sampling import make_jobs, share_out
+from tvlt_fast.data.loading.workers import Workers
 from tvlt_fast.errors import DataError
 
 

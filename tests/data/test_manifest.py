@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tvlt_fast.data.cells import decoded
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.sources.cells import decoded
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.errors import DataError
 from tvlt_fast.media.captions import Cue
 

@@ -17,11 +17,11 @@ from tests.media.support import numbers_of, picture, sweep, write_video
 from tests.train.support import cli, flags, losses, start, train_arguments
 from tvlt_fast import load_clip
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data import prepare as preparing
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.shards import prepare as preparing
+from tvlt_fast.data.shards import transcode
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.errors import DataError
-from tvlt_fast.media import transcode
 
 STORED = Path(__file__).parents[1] / "stored/shards-1"
 

@@ -10,18 +10,18 @@ import pytest
 from tests.media.support import numbers_of, picture, sweep, write_video
 from tests.tasks.support import as_json, train, write_manifest
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data.dataset import ClipDataset
-from tvlt_fast.data.decoders import Packing
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.reader import open_row
-from tvlt_fast.data.source import open_source
-from tvlt_fast.data.survey import survey
+from tvlt_fast.data.loading.dataset import ClipDataset
+from tvlt_fast.data.loading.decoders import Packing
+from tvlt_fast.data.loading.reader import open_row
+from tvlt_fast.data.loading.survey import survey
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.errors import DataError, MediaError
 from tvlt_fast.media import dali
 from tvlt_fast.media.picture import SQUARE, Canvas
 from tvlt_fast.media.regions import colour_of
 from tvlt_fast.media.segment import OpenSegment, Segment
-from tvlt_fast.tasks.choice import ChoiceLabels
+from tvlt_fast.tasks.siblings.choice import ChoiceLabels
 
 GREY = 128
 BOXES = [[20, 20, 100, 100, 0.9], [120, 20, 200, 100, 0.9], [220, 20, 300, 100, 0.9], [20, 120, 100, 150, 0.8]]

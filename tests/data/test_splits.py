@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvlt_fast.data.manifest import Manifest
-from tvlt_fast.data.row_record import identify_videos
-from tvlt_fast.data.source import open_source
-from tvlt_fast.data.splits import assign_splits, real_names, rows_of_split
+from tvlt_fast.data.sources.manifest import Manifest
+from tvlt_fast.data.sources.source import open_source
+from tvlt_fast.data.sources.splits import assign_splits, real_names, rows_of_split
 from tvlt_fast.errors import DataError
+from tvlt_fast.runs.row_record import identify_videos
 
 
 def read(folder, text):

@@ -9,8 +9,8 @@ from tests.data.support import SETTINGS, batches
 from tests.media.support import numbers_of, picture, write_video
 from tests.train.support import cli
 from tvlt_fast.batch import ClipSettings, Needs
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.errors import MediaError
 from tvlt_fast.media.captions import Cue, read_cues
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.data.support import batches
-from tvlt_fast.data import reader, workers
-from tvlt_fast.data.workers import Workers
+from tvlt_fast.data.loading import reader, workers
+from tvlt_fast.data.loading.workers import Workers
 from tvlt_fast.errors import DataError
 
 

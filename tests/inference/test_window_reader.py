@@ -20,9 +20,9 @@ from tests.media.test_sound import with_damaged_sound
 from tests.train.support import cli
 from tvlt_fast import MediaError, load_clip
 from tvlt_fast.batch import SOUND, ClipSettings
-from tvlt_fast.data.reader import open_row
-from tvlt_fast.data.source import open_inputs
-from tvlt_fast.data.windows import WindowReader
+from tvlt_fast.data.loading.reader import open_row
+from tvlt_fast.data.loading.windows import WindowReader
+from tvlt_fast.data.sources.source import open_inputs
 from tvlt_fast.media import container, frames, sound
 from tvlt_fast.media.segment import consecutive_windows
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.media.support import numbers_of, picture, remux, sweep, write_video
 from tests.media.test_frames import KINDS
 from tvlt_fast import MediaError, load_clip, load_waveform
-from tvlt_fast.data import workers
+from tvlt_fast.data.loading import workers
 from tvlt_fast.media import clock, pes, recent
 from tvlt_fast.media.container import Container
 from tvlt_fast.media.segment import OpenSegment, Segment

@@ -13,7 +13,7 @@ from tests.models.support import SMALL, random_clips, released_shapes
 from tests.tasks.support import task_of, train
 from tests.train.support import cli
 from tvlt_fast import Tvlt, TvltConfig, WeightsError, export, load_clip
-from tvlt_fast.models import formats, names
+from tvlt_fast.models.weights import formats, names
 from tvlt_kernels import log_mel
 
 

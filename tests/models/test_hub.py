@@ -11,7 +11,7 @@ import torch
 from tests.models.support import SMALL, as_released, random_yardstick
 from tests.models.test_weights import assert_same_weights
 from tvlt_fast import Tvlt, TvltConfig, WeightsError
-from tvlt_fast.models.hub import AUTHORS_FILES
+from tvlt_fast.models.weights.hub import AUTHORS_FILES
 
 
 @pytest.fixture

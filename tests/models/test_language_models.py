@@ -6,13 +6,13 @@ import torch.nn.functional as F
 
 from tests.tasks.support import task_of
 from tvlt_fast.errors import WeightsError
-from tvlt_fast.models import hub, language_models
 from tvlt_fast.models.merlot import Merlot, roberta
 from tvlt_fast.models.merlot.model import END, MASK, START
 from tvlt_fast.models.packing import plan_stack
 from tvlt_fast.models.text import Text
 from tvlt_fast.models.vatt import Vatt
 from tvlt_fast.models.vatt.config import WORD_MODEL
+from tvlt_fast.models.weights import hub, language_models
 
 SMALL_VATT = {"width": 32, "depth": 1, "heads": 1, "text_width": 32, "text_depth": 1, "text_heads": 1}
 

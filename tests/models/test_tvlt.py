@@ -8,8 +8,8 @@ from bench.yardstick.plain_tvlt import PlainTvlt
 from tests.kernels.support import DEVICE, HAS_GPU
 from tests.models.support import SMALL, as_released, random_clips, random_yardstick, reconstruct
 from tvlt_fast import Tvlt, TvltConfig
-from tvlt_fast.models import formats
 from tvlt_fast.models.tvlt import MaskedInputs
+from tvlt_fast.models.weights import formats
 from tvlt_fast.tasks.pretrain import reconstruction_errors
 from tvlt_kernels import recorded_choices, use_backend
 

@@ -16,8 +16,8 @@ from tests.train.support import QUICK
 from tvlt_fast.batch import Batch, ClipInfo
 from tvlt_fast.errors import SettingError
 from tvlt_fast.ranks import Ranks
-from tvlt_fast.tasks.classify import ClassifySettings, ClassLabels, ClassLoss, MultiLabels, fields_from
-from tvlt_fast.tasks.supervised import BadLabel
+from tvlt_fast.tasks.supervised.classify import ClassifySettings, ClassLabels, ClassLoss, MultiLabels, fields_from
+from tvlt_fast.tasks.supervised.scheme import BadLabel
 
 NAMES = list("abcde")
 FIELDS = QUICK | {"workers": 0}

@@ -4,9 +4,9 @@ import pytest
 
 from tvlt_fast.errors import SettingError
 from tvlt_fast.tasks import TASKS
-from tvlt_fast.tasks.classify import ClassifySettings, ClassLabels
-from tvlt_fast.tasks.labels import read_labels
-from tvlt_fast.tasks.supervised import BadLabel
+from tvlt_fast.tasks.supervised.classify import ClassifySettings, ClassLabels
+from tvlt_fast.tasks.supervised.labels import read_labels
+from tvlt_fast.tasks.supervised.scheme import BadLabel
 
 
 def labels_of(*cells):

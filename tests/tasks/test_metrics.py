@@ -9,10 +9,11 @@ from hypothesis import given
 from tests.kernels.support import seeds
 from tests.tasks.support import GivenRows, task_of
 from tvlt_fast.batch import Batch, ClipInfo
-from tvlt_fast.tasks import ordering, ranking
-from tvlt_fast.tasks.emotion import NAMES
-from tvlt_fast.tasks.supervised import BadLabel
-from tvlt_fast.tasks.vqa import normalised, soft_scores
+from tvlt_fast.tasks import ranking
+from tvlt_fast.tasks.siblings import ordering
+from tvlt_fast.tasks.supervised.emotion import NAMES
+from tvlt_fast.tasks.supervised.scheme import BadLabel
+from tvlt_fast.tasks.supervised.vqa import normalised, soft_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -18,7 +18,7 @@ from tvlt_fast.models.transformer import BlockOptions, Transformer
 from tvlt_fast.tasks.inputs import embed_clips
 from tvlt_fast.tasks.masks import PatchMask
 from tvlt_fast.tasks.matching import Matching
-from tvlt_fast.tasks.reserve_sequences import SpanPlanner
+from tvlt_fast.tasks.siblings.reserve_sequences import SpanPlanner
 from tvlt_fast.training.synthetic import full_batch, labelled_rows, synthetic_batch
 
 

@@ -14,8 +14,8 @@ from tvlt_fast.errors import SettingError
 from tvlt_fast.models.reserve import Reserve, ReserveConfig
 from tvlt_fast.models.reserve.sequences import AUDIO_SPAN, MASK
 from tvlt_fast.tasks.inputs import embed_clips
-from tvlt_fast.tasks.prompts import Prompt, mel_thirds, read_blanks, read_prompts
-from tvlt_fast.tasks.reserve_sequences import SpanPlanner, SpanSettings
+from tvlt_fast.tasks.siblings.prompts import Prompt, mel_thirds, read_blanks, read_prompts
+from tvlt_fast.tasks.siblings.reserve_sequences import SpanPlanner, SpanSettings
 from tvlt_fast.training.synthetic import full_batch
 
 

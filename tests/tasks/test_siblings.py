@@ -23,10 +23,10 @@ from tvlt_fast.models.vatt.layers import relative_buckets
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.presets import RECIPES
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.tasks import ordering
 from tvlt_fast.tasks.contrast import info_nce, mil_nce
-from tvlt_fast.tasks.guided_masks import choose_masked
-from tvlt_fast.tasks.reserve_sequences import SpanPlanner, SpanSettings
+from tvlt_fast.tasks.siblings import ordering
+from tvlt_fast.tasks.siblings.guided_masks import choose_masked
+from tvlt_fast.tasks.siblings.reserve_sequences import SpanPlanner, SpanSettings
 from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch, labelled_rows
 from tvlt_kernels import use_backend

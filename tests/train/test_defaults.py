@@ -15,13 +15,14 @@ from hypothesis import strategies as st
 import tvlt_fast
 from tests.tasks.support import rows_of, write_manifest
 from tests.train.support import QUICK, cli, flags, metrics, train_arguments
-from tvlt_fast.data.manifest import Manifest
-from tvlt_fast.data.splits import assign_splits, real_names
+from tvlt_fast.data.sources.manifest import Manifest
+from tvlt_fast.data.sources.splits import assign_splits, real_names
 from tvlt_fast.errors import RunError, SettingError
 from tvlt_fast.files import read_json_lines
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.training import checkpoints, launch
+from tvlt_fast.runs import checkpoints
+from tvlt_fast.training import launch
 from tvlt_fast.training.defaults import for_new_run
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -15,9 +15,9 @@ from tests.tasks.support import rows_of, train, write_manifest
 from tests.train.support import QUICK, cli, finish, metrics, start, train_arguments
 from tvlt_fast import Tvlt
 from tvlt_fast.batch import Needs
-from tvlt_fast.data import reader
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.loading import reader
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.training import feed
 
 LARGE = {"steps": 2, "batch": 40, "window_samples": 65_535, "adam_epsilon": 1e-4}

@@ -9,7 +9,7 @@ import torch
 from tests.kernels.support import DEVICE
 from tests.tasks.support import CPU, train
 from tests.train.support import metrics
-from tvlt_fast.data import reader
+from tvlt_fast.data.loading import reader
 from tvlt_fast.errors import SettingError
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.ranks import Ranks

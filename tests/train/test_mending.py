@@ -7,7 +7,7 @@ import pytest
 
 from tests.tasks.support import rows_of, write_manifest
 from tests.train.support import cli, metrics, snapshot, train_arguments
-from tvlt_fast.models.weights import checkpoints_of
+from tvlt_fast.models.weights.storage import checkpoints_of
 
 
 def train(data, run, steps, *more, status=0, **fields):

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.train.support import cli, finish, losses, metrics, snapshot, start, train_arguments, wait_until
 from tvlt_fast import Tvlt
 from tvlt_fast.inference.evaluate import Scores
-from tvlt_fast.models.weights import checkpoints_of
+from tvlt_fast.models.weights.storage import checkpoints_of
 
 # With a smaller epsilon, AdamW blows the rounding of a near-zero gradient up into a whole step.
 RUN = {"steps": 30, "save_every": 4, "adam_epsilon": 1e-5}

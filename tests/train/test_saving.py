@@ -10,10 +10,11 @@ import torch
 
 from tests.tasks.support import rows_of, write_manifest
 from tests.train.support import cli, finish, losses, metrics, start, train_arguments, wait_until
-from tvlt_fast.data import reader
+from tvlt_fast.data.loading import reader
 from tvlt_fast.models.catalogue import MODELS
-from tvlt_fast.models.weights import checkpoints_of
-from tvlt_fast.training import checkpoints, logs, loop
+from tvlt_fast.models.weights.storage import checkpoints_of
+from tvlt_fast.runs import checkpoints, logs
+from tvlt_fast.training import loop
 from tvlt_fast.training.step import Trainer
 
 RUN = {"steps": 6, "save_every": 4}

@@ -15,11 +15,11 @@ from tests.tasks.support import as_json
 from tests.train.support import cli, losses, metrics, snapshot
 from tvlt_fast import Tvlt, WeightsError
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data.prepare import prepare
-from tvlt_fast.data.source import open_source
+from tvlt_fast.data.shards.prepare import prepare
+from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.inference.loading import load
-from tvlt_fast.models.weights import checkpoints_of
-from tvlt_fast.training import checkpoints
+from tvlt_fast.models.weights.storage import checkpoints_of
+from tvlt_fast.runs import checkpoints
 
 STORED = Path(__file__).parents[1] / "stored"
 RUN = STORED / "run-1"

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import click
 
-from ..data.source import open_source
-from ..data.survey import Finding, survey
-from ..data.tables import ROW
+from ..data.loading.survey import Finding, survey
+from ..data.sources.source import open_source
+from ..data.sources.tables import ROW
 from .options import json_option, workers_option
 from .printing import print_table, progress_bar
 

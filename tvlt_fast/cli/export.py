@@ -1,7 +1,7 @@
 import click
 
-from ..models.export import FORMATS, export
 from ..models.tvlt import Tvlt
+from ..models.weights.export import FORMATS, export
 
 
 @click.command("export")

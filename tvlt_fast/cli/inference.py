@@ -12,7 +12,7 @@ import click
 import tvlt_kernels as ops
 
 from .. import outputs
-from ..data.source import open_inputs
+from ..data.sources.source import open_inputs
 from ..inference.rows import Progress
 from .options import given
 from .printing import progress_bar

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from .. import outputs
-from ..data.source import open_inputs
+from ..data.sources.source import open_inputs
 from ..inference.predict import TOP_CLASSES, predict
 from .inference import check_picture_path, overrides_of, showing_progress, window_options, windows_option
 from .options import inference_options, json_option

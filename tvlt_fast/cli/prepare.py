@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from ..data.prepare import prepare
-from ..data.shards import SKIPPED_FILE
-from ..data.source import open_source
+from ..data.shards.prepare import prepare
+from ..data.shards.shard_index import SKIPPED_FILE
+from ..data.sources.source import open_source
 from ..media.bridges import Speaker, Transcriber
 from ..ranks import pick_device
 from ..recipes.recipe import Recipe

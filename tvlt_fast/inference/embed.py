@@ -10,12 +10,12 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipInfo, Needs
-from ..data.source import open_inputs
+from ..data.sources.source import open_inputs
 from ..errors import SettingError
 from ..models.patches import FRAME_PATCHES, count_audio_patches
 from ..models.tvlt import Tvlt
 from ..tasks.inputs import embed_clips
-from ..tasks.supervised import needs_for
+from ..tasks.supervised.scheme import needs_for
 from .loading import Loaded, Source, Weights, load
 from .results import Record, Results, collect, window_reading
 from .rows import Progress, Rows

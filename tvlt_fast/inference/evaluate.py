@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.manifest import Manifest
-from ..data.source import open_source
+from ..data.sources.manifest import Manifest
+from ..data.sources.source import open_source
 from ..errors import DataError
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
+from ..runs.scored_rows import choose_rows
 from ..tasks import Evaluation, Task
 from .loading import Source, Weights, inferring, load
 from .rows import Rows, check_labels
-from .scored_rows import choose_rows
 
 
 @dataclasses.dataclass(frozen=True)

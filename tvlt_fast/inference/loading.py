@@ -13,9 +13,9 @@ from torch import nn
 
 from ..batch import ClipSettings
 from ..errors import WeightsError
-from ..models import weights
 from ..models.base import Model
 from ..models.catalogue import MODELS
+from ..models.weights import storage
 from ..ranks import find_device
 from ..recipes.recipe import Recipe, migrated
 from ..recipes.runtime import autocast
@@ -51,7 +51,7 @@ def load(source: Weights, overrides: dict[str, Any], encoder_only: bool = False)
     recipe_name = overrides.pop("recipe", None)
     if isinstance(source, nn.Module):
         return _of_object(source, recipe_name, overrides, encoder_only)
-    stored = weights.read(source)
+    stored = storage.read(source)
     is_bare = recipe_name is None and "recipe" not in stored.document
     if is_bare and not encoder_only:
         raise WeightsError(f"{source} was not written by `tvlt-fast train`; name its task with --recipe")

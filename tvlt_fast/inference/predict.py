@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..batch import ClipInfo
-from ..data.source import open_inputs
+from ..data.sources.source import open_inputs
 from ..errors import SettingError, TvltError
 from .loading import Source, Weights, load
 from .results import Record, Results, collect, window_reading

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.source import open_inputs
+from ..data.sources.source import open_inputs
 from ..errors import DataError, WeightsError
 from ..ranks import Ranks
 from ..tasks.pretrain import MaskedAutoencoding, PretrainSettings

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..batch import ClipInfo
-from ..data.manifest import Manifest
+from ..data.sources.manifest import Manifest
 from ..errors import SettingError
 from ..ranks import Ranks
 from .loading import Loaded, inferring

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from ..batch import Batch, ClipInfo, Needs
-from ..data.fingerprint import distinct_cells
-from ..data.loader import load_batches
-from ..data.manifest import Manifest
-from ..data.sampling import share_out
-from ..data.tables import ROW
-from ..data.windows import Failure, WindowReader
+from ..data.loading.loader import load_batches
+from ..data.loading.sampling import share_out
+from ..data.loading.windows import Failure, WindowReader
+from ..data.sources.fingerprint import distinct_cells
+from ..data.sources.manifest import Manifest
+from ..data.sources.tables import ROW
 from ..errors import DataError
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..batch import Batch, ClipInfo
-from ..data.listing import AUDIO_SUFFIXES, VIDEO_SUFFIXES
-from ..data.source import open_source
+from ..data.sources.listing import AUDIO_SUFFIXES, VIDEO_SUFFIXES
+from ..data.sources.source import open_source
 from ..errors import DataError, SettingError, WeightsError
 from ..media.clip import load_central_waveform
 from .loading import Loaded, Source, Weights, load

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from ..batch import ClipSettings
 from ..errors import SettingError, WeightsError
 from ..settings import Settings, setting
-from . import heads, weights
+from . import heads
 from .tokenizer import Tokenizer
 from .transformer import Transformer
+from .weights import storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Model(nn.Module, abc.ABC):
     config: Any
     embed: Callable[..., Tensor]  # a method, from the model's own inputs to [clips, width]
     classifier: nn.Module | None  # of `config.outputs` logits, on `embed`
-    load_report: weights.LoadReport  # set by from_pretrained
+    load_report: storage.LoadReport  # set by from_pretrained
     origin: Origin | None = None  # likewise
     labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
     _stored_tokenizer: str | None = None
@@ -80,10 +81,10 @@ class Model(nn.Module, abc.ABC):
 
         Keywords override the stored configuration. With other `labels`, the classifier's last layer starts anew.
         """
-        return cls.from_stored(weights.read(source, revision), labels, **config)
+        return cls.from_stored(storage.read(source, revision), labels, **config)
 
     @classmethod
-    def from_stored(cls, stored: weights.Stored, labels: Sequence[str] = (), **config: Any) -> Self:
+    def from_stored(cls, stored: storage.Stored, labels: Sequence[str] = (), **config: Any) -> Self:
         if stored.model != cls.name:
             raise WeightsError(f"{stored.source} holds a {stored.model} model, not a {cls.name} one")
         stored_labels = stored.document.get("labels", [])
@@ -91,7 +92,7 @@ class Model(nn.Module, abc.ABC):
             kept = {name: tensor for name, tensor in stored.tensors.items() if not name.startswith("classifier.out.")}
             stored = dataclasses.replace(stored, tensors=kept)
         model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
-        model.load_report = weights.load_into(model, model.adapted(stored), model.essential)
+        model.load_report = storage.load_into(model, model.adapted(stored), model.essential)
         if "format" in stored.document and not labels and not config:
             _check_nothing_was_swapped(stored.source, model.load_report)
         model.origin = Origin(os.path.abspath(os.path.expanduser(stored.source)), stored.document)
@@ -102,7 +103,7 @@ class Model(nn.Module, abc.ABC):
     def save_pretrained(self, folder: str | PathLike, **extras: Any) -> None:
         """Write model.safetensors and config.json, with any `extras`, into `folder`, which must hold neither."""
         document = {"model": self.name, "config": dataclasses.asdict(self.config), "labels": list(self.labels)}
-        weights.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
+        storage.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """The classifier's logits if there is one, and else the states from `embed`, whose arguments it takes."""
@@ -139,7 +140,7 @@ class Model(nn.Module, abc.ABC):
         """Whether loading fails without this tensor."""
         return not name.startswith("classifier.")
 
-    def adapted(self, stored: weights.Stored) -> weights.Stored:
+    def adapted(self, stored: storage.Stored) -> storage.Stored:
         return stored
 
     @abc.abstractmethod
@@ -147,12 +148,12 @@ class Model(nn.Module, abc.ABC):
         """Raise unless the model can take such clips."""
 
 
-def _check_nothing_was_swapped(source: str, report: weights.LoadReport) -> None:
+def _check_nothing_was_swapped(source: str, report: storage.LoadReport) -> None:
     """Layers that were replaced before saving would come back random, or a classifier not at all."""
     expected = {"classifier"} | {name.partition(".")[0] for name in report.missing}
     swapped = [name for name in report.unused if name.partition(".")[0] in expected]
     if swapped:
         raise WeightsError(
             f"{source} was saved with layers that its configuration does not build, such as {swapped[0]}. Load its "
-            f"{weights.TENSOR_FILE} into a model with the same changes, or merge any adapters before saving"
+            f"{storage.TENSOR_FILE} into a model with the same changes, or merge any adapters before saving"
         )

@@ -1,6 +1,8 @@
 """What a model is trained for. Batches and text become tensors here."""
 
-from . import choice, classify, cloze, emotion, merlot, open_qa, pretrain, reserve, retrieval, sentiment, vatt, vqa
+from . import pretrain, retrieval
+from .siblings import choice, cloze, merlot, open_qa, reserve, vatt
+from .supervised import classify, emotion, sentiment, vqa
 from .task import Evaluation, Evaluator, Objective, Task, TaskSpec
 
 __all__ = ["TASKS", "Evaluation", "Evaluator", "Objective", "Task", "TaskSpec"]

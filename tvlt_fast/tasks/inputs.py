@@ -16,7 +16,7 @@ from ..models.text import Text
 from ..models.tvlt import Language, Plan, Planner, Tvlt
 from ..models.tvlt.plan import Output
 from ..models.vatt import Vatt
-from .prompts import Prompt, read_prompts
+from .siblings.prompts import Prompt, read_prompts
 
 
 def needs_of(model: Any) -> Needs:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..data.decoders import Packing
-from ..data.loader import load_batches
-from ..data.manifest import Manifest
-from ..data.sampling import share_out
+from ..data.loading.decoders import Packing
+from ..data.loading.loader import load_batches
+from ..data.loading.sampling import share_out
+from ..data.sources.manifest import Manifest
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..tasks import Task

@@ -14,24 +14,25 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from .. import checksums, files
-from ..data.manifest import Manifest
-from ..data.shards import check_serves
-from ..data.source import open_source
+from .. import files
+from ..data.shards.shard_index import check_serves
+from ..data.sources.manifest import Manifest
+from ..data.sources.source import open_source
 from ..errors import RunError, SettingError
 from ..inference.loading import model_within
 from ..inference.rows import check_labels
-from ..models import weights
 from ..models.base import Model, Origin
 from ..models.catalogue import MODELS
+from ..models.weights import checksums, storage
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
 from ..recipes.registry import register_model
+from ..runs import run_folder
+from ..runs.logs import METRICS_FILE
+from ..runs.run_folder import RunFolder, Start
 from ..tasks import TASKS, Task
-from . import process, run_folder
-from .logs import METRICS_FILE
+from . import process
 from .loop import Loop, Report, Stopped
-from .run_folder import RunFolder, Start
 from .step import Trainer
 from .unreadable import usable_for_validation
 
@@ -152,9 +153,9 @@ def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labe
     if model is None:
         return recipe.load_task(checkpoint) if checkpoint else recipe.build_task(labelled.all_cells())
     if checkpoint:
-        checksums.verify_weights(checkpoint, (weights.TENSOR_FILE, weights.CONFIG_FILE))
+        checksums.verify_weights(checkpoint, (storage.TENSOR_FILE, storage.CONFIG_FILE))
         try:
-            model.load_state_dict(safetensors.torch.load_file(checkpoint / weights.TENSOR_FILE))
+            model.load_state_dict(safetensors.torch.load_file(checkpoint / storage.TENSOR_FILE))
         except RuntimeError as error:
             raise RunError(f"{checkpoint} holds another model than the one given; choose another out") from error
         model.labels = _document(checkpoint)["labels"]
@@ -173,7 +174,7 @@ def _plain(value: Any) -> Any:
 
 
 def _document(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / weights.CONFIG_FILE).read_bytes())
+    return json.loads((folder / storage.CONFIG_FILE).read_bytes())
 
 
 def _fields_for(model: Model, fields: dict[str, Any]) -> dict[str, Any]:

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..data.manifest import Manifest
+from ..data.sources.manifest import Manifest
 from ..errors import DataError, RunError
 from ..inference.evaluate import score
 from ..recipes.recipe import Recipe
-from . import checkpoints
+from ..runs import checkpoints
+from ..runs.logs import SKIPPED_FILE
+from ..runs.run_folder import RunFolder, Start
 from .feed import Feed
-from .logs import SKIPPED_FILE
 from .meter import Meter
 from .process import seed_generators
 from .recorder import Recorder, Row
-from .run_folder import RunFolder, Start
 from .step import Trainer
 from .stopping import StopSignals
 

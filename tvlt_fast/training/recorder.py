@@ -11,9 +11,9 @@ from torch import Tensor
 from ..errors import RunError
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
-from . import checkpoints
-from .logs import Logs
-from .run_folder import RunFolder, Start, writing_to
+from ..runs import checkpoints
+from ..runs.logs import Logs
+from ..runs.run_folder import RunFolder, Start, writing_to
 from .step import Trainer
 from .unreadable import Unreadable
 

@@ -6,9 +6,9 @@ import logging
 import torch
 
 from ..batch import Batch
-from ..data.loader import load_batches
-from ..data.manifest import Manifest
-from ..data.sampling import share_out
+from ..data.loading.loader import load_batches
+from ..data.loading.sampling import share_out
+from ..data.sources.manifest import Manifest
 from ..errors import DataError
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe

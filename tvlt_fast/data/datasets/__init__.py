@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from ...errors import DataError
-from ..manifest import Manifest
+from ..sources.manifest import Manifest
 from . import kinetics, mosei, pretraining, retrieval, tvqa, vcr, vqa
 
 # Each is recognised by any one of its marks.

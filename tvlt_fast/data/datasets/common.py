@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..listing import VIDEO_SUFFIXES, files_below
+from ..sources.listing import VIDEO_SUFFIXES, files_below
 
 
 def read_json(path: Path, **options: Any) -> Any:

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from ...errors import MediaError
 from ...media.container import Container
-from ..folders import split_named, warn_left_out
-from ..listing import VIDEO_SUFFIXES, files_below
-from ..manifest import SPLITS
-from ..tables import read_table
+from ..sources.folders import split_named, warn_left_out
+from ..sources.listing import VIDEO_SUFFIXES, files_below
+from ..sources.manifest import SPLITS
+from ..sources.tables import read_table
 from .common import table_of
 
 PROBED_FILES = 8

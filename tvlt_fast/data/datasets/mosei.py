@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..tables import ROW, read_table
+from ..sources.tables import ROW, read_table
 from .common import table_of
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ...errors import MediaError
 from ...media.frame_folder import FrameFolder
-from ..listing import AUDIO_SUFFIXES, files_below
+from ..sources.listing import AUDIO_SUFFIXES, files_below
 from .common import json_lines, table_of
 
 SPLITS = ("train", "val")  # the test split's answers are not published

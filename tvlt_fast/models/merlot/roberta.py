@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import WeightsError
-from ..language_models import file_of, read_tensors
 from ..tokenizer import Tokenizer
+from ..weights.language_models import file_of, read_tensors
 
 BASE = "FacebookAI/roberta-base"
 BASE_SHAPE = (768, 12, 12)  # width, depth and heads

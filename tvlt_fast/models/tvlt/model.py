@@ -15,13 +15,14 @@ from tvlt_kernels import Lengths
 
 from ...batch import ClipSettings
 from ...errors import SettingError
-from .. import heads, weights
+from .. import heads
 from ..base import Model
 from ..layers import learned
 from ..packing import join
 from ..patches import FRAME_PATCHES, FRAME_SIZE, VIDEO_PATCH, PatchEmbedding, Patches
 from ..text import TextEmbedding
 from ..transformer import BlockOptions, Transformer
+from ..weights import storage
 from .config import TvltConfig
 from .decoder import Decoder
 from .features import Features, unpack_features
@@ -239,7 +240,7 @@ class Tvlt(Model):
     def essential(self, name: str) -> bool:
         return name.startswith(("encoder.", "cls_token", "video_embedding.weight"))
 
-    def adapted(self, stored: weights.Stored) -> weights.Stored:
+    def adapted(self, stored: storage.Stored) -> storage.Stored:
         """Both of two separate encoders start from a joint one, and a new ranking head from the matching head."""
         copies = {}
         for name, tensor in stored.tensors.items():

@@ -10,13 +10,13 @@ from ...batch import ClipSettings
 from ...errors import SettingError, WeightsError
 from .. import heads
 from ..base import Model
-from ..language_models import word_vectors
 from ..layers import linear
 from ..packing import PackedTokens
 from ..patches import Patches, leading_slots
 from ..text import Text, word_table
 from ..tokenizer import HASHED, read_word_vectors
 from ..transformer import BlockOptions, Transformer
+from ..weights.language_models import word_vectors
 from .config import AUDIO_PATCH, MAX_WORDS, PATCH, TUBELET, VattConfig
 from .layers import TextEncoder, Tower
 

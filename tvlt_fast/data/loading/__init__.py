@@ -1,0 +1,1 @@
+"""Turns a manifest into batches: the row decoder, sampling, workers and DALI."""

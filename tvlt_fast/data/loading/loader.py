@@ -1,0 +1,46 @@
+"""Batches, in order, from worker processes."""
+
+import contextlib
+from collections.abc import Generator, Iterable
+
+import torch
+
+from ...batch import SOUND, Batch, ClipSettings, Needs
+from ..shards.shard_index import check_serves
+from ..sources.manifest import Manifest
+from .dali_frames import BesideTheStep
+from .decoders import Packing, choose_decoder
+from .reader import Reader
+from .sampling import make_jobs
+from .workers import Workers
+
+
+def load_batches(
+    manifest: Manifest,
+    spans: Iterable[range],
+    settings: ClipSettings,
+    needs: Needs = SOUND,
+    *,
+    seed: int,
+    training: bool,
+    workers: int,
+    device: torch.device,
+    shuffled: bool = True,
+    decoder: str | Packing = "pyav",
+    headers_only: bool = False,
+) -> Generator[Batch, None, None]:
+    """A batch for each span of positions (see sampling.py). 0 workers decodes in this process.
+
+    `decoder` is a name, or what `choose_decoder` made of one. Frames are on the host, unless DALI decoded them.
+    With `headers_only`, the batches have only what the files' headers or the shards' index tell: no pixels, no sound.
+    """
+    check_serves(manifest, settings)
+    packing = choose_decoder(decoder, manifest, settings, device, workers) if isinstance(decoder, str) else decoder
+    reader = Reader(manifest, settings, needs, seed, training, Workers(workers), headers_only)
+    dali = BesideTheStep(packing, reader, device) if packing else None
+    jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
+    # Lazy, so that jobs stop asking for packets once DALI is given up.
+    orders = ((job, dali.packing if dali else None) for job in jobs)
+    reads = reader.workers.map(lambda order: reader.read(*order), orders, pin_memory=device.type == "cuda")
+    with contextlib.closing(reads):
+        yield from dali.batches(reads) if dali else (read.batch for read in reads)

@@ -1,0 +1,1 @@
+"""Writes and reads the shards that `prepare` makes."""

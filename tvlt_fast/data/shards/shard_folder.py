@@ -1,0 +1,159 @@
+"""The folder that `prepare` writes: whose it is, what it holds already, and its index."""
+
+import contextlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from ... import files
+from ...errors import DataError
+from ..loading.workers import Workers
+from ..sources import version_1
+from ..sources.fingerprint import row_keys
+from ..sources.manifest import Manifest
+from ..sources.tables import ROW
+from . import shard_files, shard_index
+
+WORK = ".work"
+WORK_NAME = re.compile(r"\.?\d{9,}\.(mp4|json)(\.partial)?")
+
+logger = logging.getLogger("tvlt_fast")
+
+
+def refuse_foreign(out: Path) -> None:
+    """Before anything is written. The names that `prepare` uses are its own only beside its own shards.json."""
+    if shard_index.is_prepared(out):
+        shard_index.read_plan(out)
+    elif out.exists() and not out.is_dir():
+        raise DataError(f"{out} is a file; --out must be an empty or new folder")
+    elif any(out.glob("[!.]*")) or any(out.glob(WORK)):
+        raise DataError(f"{out} holds other files; choose an empty or new --out")
+
+
+class ShardFolder:
+    """Rows are recognised by their keys, so the source may gain rows, or lose or mend those that were skipped."""
+
+    def __init__(self, out: Path, manifest: Manifest, settings: dict[str, Any]) -> None:
+        self.out = out
+        self.work = out / WORK
+        self.manifest = manifest
+        self.keys = row_keys(manifest)
+        self.plan = self._claim(settings)
+        self.packed: list[pa.Table] = []  # the entries of each whole shard
+        self._has_grown = False
+        self.work.mkdir(exist_ok=True)
+
+    def take_stock(self, workers: Workers) -> pa.Table:
+        """Verify every shard, and unpack the damaged ones. Returns the entries of the rows that wait to be packed."""
+        found = list(workers.map(shard_files.read_shard, self._shard_paths()))
+        self.with_rows([shard_files.read_waiting(self.work), *(shard.entries for shard in found)])  # they must be ours
+        self.packed = [shard.entries for shard in found if shard.is_whole]
+        indexed = self._read_index()
+        named = set(pc.unique(indexed["video"]).to_pylist()) if indexed else set()
+        missing = named - {shard.path.name for shard in found}
+        damaged = [shard for shard in found if not shard.is_whole]
+        for shard in damaged:
+            if not len(shard.entries) and shard.path.name not in named and shard.path.stat().st_size:
+                raise DataError(f"{shard.path} has none of these rows; move it away, and the same command carries on")
+        if missing or damaged:
+            self._retire_index()
+        for name in sorted(missing):
+            logger.warning("%s is missing, so its rows are prepared again", self.out / name)
+        for shard in damaged:
+            logger.warning(
+                "%s is damaged, so all but its %d whole rows are prepared again", shard.path, len(shard.entries)
+            )
+            shard_files.salvage(shard, self.work)
+        waiting = self.with_rows([shard_files.read_waiting(self.work)])
+        return waiting.filter(pc.invert(pc.is_in(waiting["row"], self.with_rows(self.packed)["row"])))
+
+    def with_rows(self, parts: list[pa.Table]) -> pa.Table:
+        """These entries, each once and in the source's order, with `row` saying where each is in the source now."""
+        entries = pa.concat_tables([shard_files.ENTRIES.empty_table(), *parts])
+        rows = pc.index_in(entries["key"], pa.array(self.keys)).cast(pa.int64())
+        if entries["key"].null_count and self._is_version_1_source():
+            rows = pc.if_else(pc.is_null(entries["key"]), entries["row"], rows)
+        if rows.null_count:
+            example = entries["source_video"].filter(pc.is_null(rows))[0]
+            raise DataError(
+                f"{self.out} holds other shards: {rows.null_count} of its rows, such as that of {example}, are not in "
+                f"{self.manifest.name}, or differ there. Choose another --out"
+            )
+        entries = entries.set_column(entries.schema.get_field_index("row"), "row", rows)
+        return entries.take(np.unique(rows.to_numpy(), return_index=True)[1])
+
+    def pack(self, members: list[int]) -> None:
+        taken = set(self._shard_paths())
+        names = (self.out / f"shard-{number:06}.tar" for number in range(len(taken) + 1))
+        path = next(name for name in names if name not in taken)
+        shard_files.pack(self.work, members, path)
+        self.packed.append(shard_files.read_shard(path).entries)
+        self._has_grown = True
+
+    def finish(self, index: pa.Table, skipped: list[dict[str, Any]]) -> None:
+        """Files that would come out the same are left as they are."""
+        old = self._read_index()
+        if old is None or files.read_json_lines(self.out / shard_index.SKIPPED_FILE) != skipped:
+            files.write_text(self.out / shard_index.SKIPPED_FILE, files.json_lines(skipped))
+        if self.plan["format_version"] == 1:
+            is_current = old is not None and len(old) == len(index) and not self._has_grown
+        else:
+            is_current = old is not None and old.equals(index)
+        if not is_current:
+            if self.plan["format_version"] == 1:
+                self._retire_index()
+            with files.atomically(self.out / shard_index.INDEX_FILE) as partial:
+                pyarrow.parquet.write_table(index, partial, write_page_checksum=True)
+        for path in self.work.iterdir():
+            if WORK_NAME.fullmatch(path.name):
+                path.unlink()
+        with contextlib.suppress(OSError):  # someone has put a file of their own there
+            self.work.rmdir()
+
+    def _claim(self, settings: dict[str, Any]) -> dict[str, Any]:
+        if not (self._shard_paths() or (self.out / shard_index.INDEX_FILE).exists() or any(self.work.glob("*.json"))):
+            return self._write_plan(settings)
+        plan = shard_index.read_plan(self.out)
+        changed = [name for name in settings if plan.get(name) != settings[name]]
+        if changed:
+            changes = "; ".join(f"{name} was {plan.get(name)} and is now {settings[name]}" for name in changed)
+            raise DataError(f"{self.out} holds other shards: {changes}. Choose another --out")
+        return plan
+
+    def _write_plan(self, fields: dict[str, Any]) -> dict[str, Any]:
+        plan = fields | {"format_version": shard_index.FORMAT_VERSION}
+        files.write_text(self.out / shard_index.PLAN_FILE, json.dumps(plan, indent=2) + "\n")
+        return plan
+
+    def _shard_paths(self) -> list[Path]:
+        return sorted(path for path in self.out.iterdir() if shard_files.SHARD_NAME.fullmatch(path.name))
+
+    def _read_index(self) -> pa.Table | None:
+        try:
+            return shard_index.read_index(self.out / shard_index.INDEX_FILE).table.drop_columns([ROW])
+        except DataError:
+            return None
+
+    def _retire_index(self) -> None:
+        """Until there is a new one, the folder counts as partly prepared."""
+        index = self.out / shard_index.INDEX_FILE
+        if self.plan["format_version"] == 1:
+            if index.exists():
+                index.replace(self.out / shard_index.VERSION_1_INDEX_FILE)
+            self.plan = self._write_plan(self.plan)
+        index.unlink(missing_ok=True)
+
+    def _is_version_1_source(self) -> bool:
+        """That version numbered its rows, so the source must still have the same segments in the same order."""
+        then = version_1.recognise(self.manifest, self.plan.get("source", ""))
+        places = [name for name in ("video", "audio", "start", "end") if self.manifest.has(name)]
+        return then is not None and all(
+            then.has(name) and then.table[name] == self.manifest.table[name] for name in places
+        )

@@ -1,0 +1,1 @@
+"""Turns folders, tables and splits into a manifest."""

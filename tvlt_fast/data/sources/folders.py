@@ -1,0 +1,94 @@
+"""A folder as a table: its media, with the splits and classes that its subfolders name."""
+
+import collections
+import itertools
+import logging
+import os
+import re
+from pathlib import Path
+
+from ...errors import DataError
+from .listing import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_below
+from .manifest import SPLITS
+
+MAX_SPLIT_DEPTH = 3
+FOLDER_SPLITS = SPLITS | dict.fromkeys(("eval", "evaluation", "holdout"), "test")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(FOLDER_SPLITS)})(?![a-z])")
+_SPLIT_FOLDER = re.compile(r"([a-z]+?)[ _-]?(?:set|split|data|videos?|clips|images|\d+)?")
+
+logger = logging.getLogger("tvlt_fast")
+
+
+def list_folder(folder: Path) -> dict[str, list]:
+    """The columns: video, and split and label where the folders give them."""
+    paths = _media_below(folder)
+    folders = collections.Counter(map(os.path.dirname, paths))
+    parts = {name: name.split("/") if name else [] for name in folders}
+    split_of = _splits_by_name({name for own in parts.values() for name in own[:MAX_SPLIT_DEPTH]})
+    depth = _split_depth(list(parts.values()), list(folders.values()), split_of)
+    columns: dict[str, list] = {"video": paths}
+    if depth is not None:
+        splits = {name: split_of[own[depth]] if len(own) > depth else None for name, own in parts.items()}
+        warn_left_out(folder, [path for path in paths if not splits[os.path.dirname(path)]], "in no split's folder")
+        paths = [path for path in paths if splits[os.path.dirname(path)]]
+        columns = {"video": paths, "split": [splits[os.path.dirname(path)] for path in paths]}
+        parts = {name: own for name, own in parts.items() if splits[name]}
+        # A folder above the splits that holds them all, as an archive unpacks into, is no class.
+        above = [level for level in range(depth) if len({own[level] for own in parts.values()}) > 1]
+        parts = {name: [own[level] for level in above] + own[depth + 1 :] for name, own in parts.items()}
+    labels = [next(iter(parts[os.path.dirname(path)]), None) for path in paths]
+    return columns | ({"label": labels} if any(labels) else {})
+
+
+def split_named(name: str) -> str | None:
+    """For train, Training, val_256, test-set and the like."""
+    found = _SPLIT_FOLDER.fullmatch(name.lower())
+    return FOLDER_SPLITS.get(found[1]) if found else None
+
+
+def _splits_by_name(names: set[str]) -> dict[str, str | None]:
+    """Names that differ in nothing but a split's word are splits too: train_rgb and val_rgb, but not train_station."""
+    splits = {name: split_named(name) for name in names}
+    alike: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name in names:
+        if found := _SPLIT_WORD.search(name.lower()):
+            alike[_SPLIT_WORD.sub("/", name.lower(), 1)][name] = FOLDER_SPLITS[found[0]]
+    for group in alike.values():
+        if set(group.values()) > {"train"}:
+            splits |= group
+    return splits
+
+
+def warn_left_out(folder: Path, paths: list[str], reason: str) -> None:
+    if paths:
+        logger.warning("%s: leaving out what is %s: %d files, such as %s", folder, reason, len(paths), paths[0])
+
+
+def _media_below(folder: Path) -> list[str]:
+    """Beside videos, images are taken for their thumbnails, and an animation with a video's name for its preview."""
+    found = sorted(files_below(folder, VIDEO_SUFFIXES + ANIMATION_SUFFIXES + IMAGE_SUFFIXES))
+    if not found:
+        raise DataError(f"{folder} holds no videos ({', '.join(VIDEO_SUFFIXES + ANIMATION_SUFFIXES)}) or images")
+    videos = [path for path in found if path.lower().endswith(VIDEO_SUFFIXES)]
+    if len(videos) in (0, len(found)):
+        return found
+    names = {os.path.splitext(path)[0] for path in videos}
+    others = [path for path in found if os.path.splitext(path)[0] not in names]
+    warn_left_out(folder, [path for path in others if path.lower().endswith(IMAGE_SUFFIXES)], "an image among videos")
+    return sorted(videos + [path for path in others if path.lower().endswith(ANIMATION_SUFFIXES)])
+
+
+def _split_depth(folders: list[list[str]], sizes: list[int], split_of: dict[str, str | None]) -> int | None:
+    """How far down the splits' folders lie. One of them by itself among others is a class: train, bus and car."""
+    for depth in range(MAX_SPLIT_DEPTH):
+        named = [split_of[parts[depth]] if len(parts) > depth else None for parts in folders]
+        holds_most = 2 * sum(itertools.compress(sizes, named)) > sum(sizes)  # or they are of one dataset among many
+        if len(set(named) - {None}) > 1 and (depth == 0 or holds_most):
+            return depth
+    splits = {split_of[parts[0]] for parts in folders if parts}
+    if splits and None not in splits:
+        return 0
+    # With classes inside it, and none inside the folders beside it, it is a split after all.
+    nested = {split_of[parts[0]] for parts in folders if len(parts) > 1}
+    classes = {parts[1] for parts in folders if len(parts) > 1}
+    return 0 if nested == {"train"} and len(classes) > 1 else None

@@ -1,0 +1,131 @@
+"""Dividing rows into training and held-out ones that never share a video, however its path is spelled."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import DataError
+from .manifest import Manifest
+
+MAX_HELD_OUT_VIDEOS = 1000
+
+
+def real_names(manifest: Manifest) -> pa.DictionaryArray:
+    """Each row's video by one name: its path from the manifest's folder, with every link followed."""
+    written = manifest.sources.cast(pa.large_string()).combine_chunks().dictionary_encode()
+    if manifest.is_prepared:
+        return written
+    root = os.path.realpath(manifest.root)
+    links: list[bytes] = []
+
+    def real_folder(folder: str) -> str:
+        """Also notes the links in it. One listing is far cheaper than a look-up for every file."""
+        real = os.path.join(root, folder)
+        with contextlib.suppress(OSError, ValueError):
+            real = os.path.realpath(real)
+            with os.scandir(real) as entries:
+                links.extend(os.fsencode(folder + entry.name) for entry in entries if entry.is_symlink())
+        return _as_utf8(os.path.relpath(real, root))
+
+    paths = written.dictionary
+    real = with_folders(paths, real_folder)
+    is_link = pc.is_in(paths.cast(pa.large_binary()), pa.array(links, pa.large_binary()))
+    targets = [name_below(root, os.path.join(root, path)) for path in paths.filter(is_link).to_pylist()]
+    real = pc.replace_with_mask(real, is_link, pa.array(targets, pa.large_binary()))
+    return real.cast(pa.large_string()).dictionary_encode().take(written.indices)
+
+
+def with_folders(paths: pa.Array, renamed: Callable[[str], str]) -> pa.Array:
+    """The normalised paths as bytes, with each folder `renamed`. Python sees only the folders, as files are many."""
+    parts = pc.extract_regex(paths, r"(?s)^(?P<folder>.*/)?(?P<name>[^/]*)$")
+    folders = parts.field("folder").dictionary_encode()
+    new_folders = [renamed(folder) for folder in folders.dictionary.to_pylist()]
+    prefixes = [b"" if folder == "." else os.fsencode(os.path.join(folder, "")) for folder in new_folders]
+    prefix = pa.array(prefixes, pa.large_binary()).take(folders.indices)
+    names = parts.field("name").cast(pa.large_binary())
+    joined = pc.binary_join_element_wise(prefix, names, pa.scalar(b"", pa.large_binary()))
+    is_folder = pc.is_in(names, pa.array(["", ".", ".."], pa.large_binary()))
+    normalised = [os.path.normpath(path) for path in joined.filter(is_folder).to_pylist()]
+    return pc.replace_with_mask(joined, is_folder, pa.array(normalised, pa.large_binary()))
+
+
+def name_below(root: str | os.PathLike, path: str) -> str:
+    return _as_utf8(os.path.relpath(os.path.realpath(path), os.path.realpath(root)))
+
+
+def _as_utf8(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def assign_splits(
+    manifest: Manifest, videos: pa.DictionaryArray, share: float, seed: int, classes: Iterable[list[str]] | None = None
+) -> pa.Array:
+    """Each row's split. Without a `split` column, `share` of the `videos` is held out, rounded down.
+
+    Given each row's `classes`, that share of every class is.
+    """
+    if not manifest.has("split"):
+        is_held_out = draw_hold_out(videos, share, seed)
+        if classes is not None and is_held_out.any():
+            is_held_out = _stratified_hold_out(videos, classes, share, seed)
+        return pc.if_else(pa.array(is_held_out), "val", "train")
+    splits = manifest.table["split"].combine_chunks()
+    is_training = pc.equal(splits, "train")
+    if not pc.any(is_training).as_py():
+        raise DataError(f"{manifest.name} has no row whose split is train")
+    held_out = videos.indices.filter(pc.equal(splits, "val"))
+    leaks = pc.and_(is_training, pc.is_in(videos.indices, held_out))
+    column = "source_video" if manifest.has("source_video") else "video"
+    manifest.refuse_rows(leaks, column, "is in both train and val; put all of a video's rows in one split")
+    return splits
+
+
+def draw_hold_out(videos: pa.DictionaryArray, share: float, seed: int) -> np.ndarray:
+    """A flag for each row."""
+    count = min(int(share * len(videos.dictionary)), MAX_HELD_OUT_VIDEOS)
+    if count < 2:  # one video has no negative to be scored against
+        return np.zeros(len(videos), bool)
+    chosen = np.random.default_rng(seed).choice(len(videos.dictionary), count, replace=False)
+    return np.isin(videos.indices.to_numpy(), chosen)
+
+
+def _stratified_hold_out(
+    videos: pa.DictionaryArray, classes: Iterable[list[str]], share: float, seed: int
+) -> np.ndarray:
+    """Every class gives at least one video, unless that would leave it or another with none to train on."""
+    row_videos = videos.indices.to_numpy()
+    classes_in: dict[int, set[str]] = collections.defaultdict(set)
+    for video, names in zip(row_videos.tolist(), classes, strict=True):
+        classes_in[video].update(names or [""])
+    members: dict[str, list[int]] = collections.defaultdict(list)
+    for video in np.random.default_rng(seed).permutation(list(classes_in)).tolist():
+        for name in classes_in[video]:
+            members[name].append(video)
+    share = min(share, MAX_HELD_OUT_VIDEOS / len(classes_in))
+    held_out: set[int] = set()
+    taken: collections.Counter[str] = collections.Counter()
+    # The rarest first, since their videos also count towards the commoner classes that they show.
+    for name in sorted(members, key=lambda name: (len(members[name]), name)):
+        wanted = max(round(share * len(members[name])), 1)
+        for video in members[name]:
+            if taken[name] >= wanted:
+                break
+            if video not in held_out and all(taken[other] + 1 < len(members[other]) for other in classes_in[video]):
+                held_out.add(video)
+                taken.update(classes_in[video])
+    return np.isin(row_videos, list(held_out))
+
+
+def rows_of_split(manifest: Manifest, split: str | None) -> tuple[str, Manifest]:
+    """The split that the `split` column names so, and its rows; by default test, else val."""
+    for name in [split] if split else ["test", "val"]:
+        if manifest.has("split"):
+            rows = manifest.select(pc.equal(manifest.table["split"], name))
+            if len(rows):
+                return name, rows
+    raise DataError(f"{manifest.name} has no row whose split is {split or 'test or val'}; --split all scores every row")

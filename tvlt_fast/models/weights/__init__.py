@@ -1,0 +1,1 @@
+"""Finds, reads and writes weights, in our format and in other projects'."""

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, logs, the hold-out, and earlier formats."""
