@@ -40,6 +40,7 @@ class Needs:
     sound_required: bool = False
     text_required: bool = False
     frames: bool = True
+    frames_required: bool = True  # if not, a sound file gives a clip with no frames
 
 
 SOUND = Needs()

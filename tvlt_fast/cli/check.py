@@ -22,7 +22,7 @@ def command(source: str, quick: bool, workers: int, as_json: bool) -> None:
     """List every missing or bad file of SOURCE with its reason, and sum up the rest. Exits with 1 if any is bad."""
     manifest = open_source(source)
     problems = []
-    totals = dict.fromkeys(("rows", "usable", *PROBLEMS, "images"), 0)
+    totals = dict.fromkeys(("rows", "usable", *PROBLEMS, "images", "sounds"), 0)
     seconds = 0.0
     with progress_bar() as bar:
         for found in bar.track(survey(manifest, workers, not quick, captions=True), len(manifest), description=""):
@@ -32,6 +32,7 @@ def command(source: str, quick: bool, workers: int, as_json: bool) -> None:
             for kind in {kind for kind, _, _ in own}:
                 totals[kind] += 1
             totals["images"] += found.is_still
+            totals["sounds"] += not found.has_picture
             seconds += found.end - found.start
     problems.sort(key=lambda problem: problem["row"])
     summary = totals | {"rows": len(manifest), "usable": len(manifest) - totals["unusable"], "hours": seconds / 3600}

@@ -51,7 +51,8 @@ def embed(
     if pool != "cls" and not is_listening_tvlt:
         raise SettingError("only a TVLT that reads sound pools its tokens")
     needs = _needs(loaded, pool, modality)
-    reading = dataclasses.replace(reading, needs=needs, allow_audio_files=is_listening_tvlt and pool != "video")
+    needs = dataclasses.replace(needs, frames_required=not is_listening_tvlt or pool == "video")
+    reading = dataclasses.replace(reading, needs=needs)
 
     def vectors_of(batch: Batch) -> Tensor:
         return embed_clips(model, batch) if pool == "cls" else _mean_of_tokens(model, batch, pool)
@@ -60,9 +61,7 @@ def embed(
         for clip, vector in rows.averaged(vectors_of):
             yield clip, {"embedding": vector.numpy()}
 
-    return collect(
-        loaded, open_inputs(files, audio_folders=reading.allow_audio_files), answers, reading, with_times=True
-    )
+    return collect(loaded, open_inputs(files), answers, reading, with_times=True)
 
 
 def _needs(loaded: Loaded, pool: str, modality: str | None) -> Needs:

@@ -40,7 +40,6 @@ class Reading:
     each_window: bool = False  # `averaged` then gives every window by itself
     stride: float | None = None  # seconds between the starts of windows
     needs: Needs | None = None  # in place of the task's
-    allow_audio_files: bool = False
     spread: bool = False  # a few files over all workers. Scores do without, so as not to depend on their number.
     progress: Progress | None = None
 
@@ -125,13 +124,7 @@ class Rows:
         reading = self._reading
         device = self.ranks.device
         reader = WindowReader(
-            self._manifest,
-            self._settings,
-            self._needs,
-            self.micro_batch,
-            stride=reading.stride,
-            allow_audio_files=reading.allow_audio_files,
-            spread=reading.spread,
+            self._manifest, self._settings, self._needs, self.micro_batch, stride=reading.stride, spread=reading.spread
         )
         with contextlib.closing(reader.batches(rows, self._workers, pin_memory=device.type == "cuda")) as batches:
             for read in batches:

@@ -32,12 +32,11 @@ class Stored:
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    video: str
+    video: str  # or an image, or a sound with no picture
     audio: str | None = None  # a separate file on the same clock, used instead of the video's own sound
     start: float = 0.0
     end: float | None = None
     stored: Stored | None = None
-    allow_audio_file: bool = False  # `video` may then be sound with no picture
     frame_rate: float | None = None  # given if `video` is a folder of frames
     boxes_file: str | None = None
     drawn_boxes: Sequence[str] = ()  # a name for each of that file's boxes; those with an empty one are not painted
@@ -59,7 +58,7 @@ class OpenSegment:
         with contextlib.ExitStack() as files:
             path = self.folder.path_of(0) if self.folder else segment.video
             self.picture = files.enter_context(Container(path, (stored.offset, stored.size) if stored else None))
-            if segment.allow_audio_file and self.picture.audio and not self.picture.video:
+            if self.picture.audio and not self.picture.video:
                 self.has_picture = False
             else:
                 require_video(self.picture)

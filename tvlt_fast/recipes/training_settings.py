@@ -53,6 +53,8 @@ class ValidationSettings(Settings):
         0.01, "the share of videos that a new run holds out where no split is given", high=0.5, resumable=True
     )
     stratify: bool = setting(False, "hold out that share of every class, and at least one video", resumable=True)
+    fold: int = setting(-1, "hold out the rows with this number in the fold column; -1 for none", low=-1)
+    group_by: str = setting("", "the column, such as speaker, whose groups a hold-out keeps whole; by default group")
     validation_rows: int = setting(5000, "the most rows that a validation scores", low=1)
     max_unreadable: float = setting(
         0.25, "stop once this share of the reads, and over 20 files, fail", high=1, resumable=True

@@ -17,6 +17,7 @@ from .. import files
 from ..data.loading.decoders import Packing, choose_decoder
 from ..data.sources import fingerprint, splits
 from ..data.sources.manifest import Manifest
+from ..data.sources.source import is_sound_only
 from ..errors import RunError
 from ..models.weights import checksums, storage
 from ..models.weights.checksums import STATE_FILE
@@ -86,6 +87,8 @@ class RunFolder:
             self._refuse_foreign_weights()
             self._rows = self._new_rows()
             self._validation_set = 0
+            if is_sound_only(self._manifest):
+                self.recipe = defaults.for_sound_alone(self.recipe)
             cells = fingerprint.distinct_cells(self._manifest)
             self.recipe = defaults.for_new_run(self.recipe, self._count_training_rows(), cells, ranks.world_size)
             return self._start(None)
@@ -172,7 +175,15 @@ class RunFolder:
             distinct, likes = fingerprint.distinct_rows(self._manifest)
             found = list(map(classes_of, distinct.all_cells()))
             classes = (found[like] for like in likes)
-        split = splits.assign_splits(self._manifest, videos, settings.validation_share, settings.seed, classes)
+        split = splits.assign_splits(
+            self._manifest,
+            videos,
+            settings.validation_share,
+            settings.seed,
+            classes,
+            fold=settings.fold,
+            group_by=settings.group_by,
+        )
         return RowRecord.of(self._manifest, videos, split)
 
     def _carried_rows(self, record: dict[str, Any], workers: int, accept_changed_data: bool) -> RowRecord:
@@ -187,7 +198,8 @@ class RunFolder:
         if old is None:
             problem = None if new.fingerprint() == record["data"] else "the run has no record of each row to say how"
         else:
-            new = mending.carry_over(old, new, self._manifest.has("split"))
+            has_splits = self._manifest.has("split") or self.recipe.training.fold != splits.NO_FOLD
+            new = mending.carry_over(old, new, has_splits)
             problem = None
             if stored and not accept_changed_data:  # without one, the checksum has just matched
                 unreadable = {str(row.get("file")) for row in files.read_json_lines(self.run / SKIPPED_FILE)}

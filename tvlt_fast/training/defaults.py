@@ -33,13 +33,18 @@ def for_new_run(recipe: Recipe, rows: int, cells: Iterable[Cells], world_size: i
     return recipe
 
 
+def for_sound_alone(recipe: Recipe) -> Recipe:
+    """Set `modality` for data without pictures, so that the run never reads frames, which it has not learned from."""
+    return _defaulted(recipe, {"modality": "audio"}) if "modality" in recipe.fields() else recipe
+
+
 def for_resumed_run(recipe: Recipe, stored: dict[str, Any], steps_in_force: int) -> Recipe:
     """So the same command carries on, though the data has been mended or the recipe's defaults have changed."""
     if stored["task"] != recipe.task_name:
         return recipe
     spec = TASKS[recipe.task_name]
     from_data = spec.fields_from(spec.settings_class(), ())  # only its names count, and a labels_file may be gone
-    kept = {"layer_decay", "head_learning_rate", *from_data}
+    kept = {"layer_decay", "head_learning_rate", "modality", *from_data}
     if recipe.training.max_epochs:
         kept.update(SIZED_FIELDS)
     if recipe.task_name == "classify":

@@ -37,6 +37,8 @@ class Packing:
         return bool(self.codecs)
 
     def pack(self, segment: OpenSegment, times: list[float], canvas: Canvas) -> dali.Packed:
+        if not segment.has_picture:
+            raise dali.Unfit("sound files are not given to DALI")
         if segment.is_still or segment.folder:
             raise dali.Unfit("images are not given to DALI")
         if segment.regions:

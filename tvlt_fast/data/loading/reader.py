@@ -23,10 +23,10 @@ from .workers import SMALL_SHM, Workers
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
 
 
-def open_row(manifest: Manifest, row: int, verify_all: bool = False, allow_audio_file: bool = False) -> OpenSegment:
+def open_row(manifest: Manifest, row: int, verify_all: bool = False) -> OpenSegment:
     """A stored row's checksums are verified as it is read, or with `verify_all`, at once."""
     checksums = stored_checksums(manifest, row)
-    wanted = dataclasses.replace(manifest.segment(row), allow_audio_file=allow_audio_file)
+    wanted = manifest.segment(row)
     return OpenSegment(wanted) if checksums is None else CheckedSegment(wanted, checksums, verify_all)
 
 
@@ -35,7 +35,9 @@ def frame_times_of(segment: OpenSegment, start: float, end: float, settings: Cli
     return segment.frame_times(start + late, end + late, settings.num_frames)
 
 
-def check_sound(needs: Needs, has_sound: bool, path: str) -> None:
+def check_needs(needs: Needs, has_picture: bool, has_sound: bool, path: str) -> None:
+    if not has_picture and needs.frames and (needs.frames_required or not has_sound):
+        raise MediaError(path, "it has no video stream")
     if needs.sound_required and not has_sound:
         raise MediaError(path, "it has no sound, and its row names no audio file")
 
@@ -128,7 +130,7 @@ class Reader:
         with self.workers.reading(row, video), self._open(row, from_index=indexed_sound is not None) as segment:
             start, end = segment.window(settings.window_seconds, place if self.training else 0.5)
             has_sound = self.needs.sound and (segment.sound is not None if indexed_sound is None else indexed_sound)
-            check_sound(self.needs, has_sound, video)
+            check_needs(self.needs, segment.has_picture, has_sound, video)
             samples = max(round((end - start) * settings.sample_rate), 1) if has_sound else 0
             info = self._describe(ClipInfo(row, seed, samples), segment, start, end)
             times = frame_times_of(segment, start, end, settings) if self.needs.frames else []

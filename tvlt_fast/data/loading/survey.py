@@ -27,6 +27,7 @@ class Finding:
     error: MediaError | None = None
     losses: tuple[MediaError, ...] = ()  # what is skipped in a row that is usable
     caption_error: MediaError | None = None  # which makes it unusable only for a model that reads
+    has_picture: bool = True
 
 
 def survey(manifest: Manifest, workers: int, decode: bool, captions: bool = False) -> Iterator[Finding]:
@@ -48,17 +49,19 @@ def _examine(manifest: Manifest, row: int, pool: Workers, decode: bool, captions
     wanted = manifest.segment(row)
     try:
         with pool.reading(row, wanted.video), open_row(manifest, row, verify_all=decode) as segment:
-            if not decode or segment.is_still:
+            if not (decode or segment.has_picture):
+                segment.waveform(segment.start, min(segment.start + 1, segment.end))
+            elif not decode or segment.is_still:
                 segment.frames(segment.frame_times(segment.start, segment.end, 1), THUMBNAIL)
             for start, end in consecutive_windows(segment.start, segment.end, PIECE_SECONDS) if decode else []:
-                if not segment.is_still:
+                if segment.has_picture and not segment.is_still:
                     segment.frames(segment.frame_times(start, end, 1 + int(2 * (end - start))), THUMBNAIL)
                 segment.waveform(start, end)
                 still_alive()
             shortfall = None if wanted.stored else _shortfall(segment, wanted.end)
             has_sound = segment.sound is not None
             found = Finding(row, segment.start, segment.end, has_sound, segment.is_still, shortfall)
-            found = dataclasses.replace(found, losses=_lost_sound(segment))
+            found = dataclasses.replace(found, losses=_lost_sound(segment), has_picture=segment.has_picture)
             return _with_captions(found, manifest) if captions else found
     except MediaError as error:
         return Finding(row, error=error)

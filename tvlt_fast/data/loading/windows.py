@@ -23,7 +23,7 @@ from ...media.windows import WindowDecoder
 from ..shards.shard_index import check_serves
 from ..sources.manifest import Manifest
 from .decoders import canvas_of
-from .reader import Decoded, check_sound, frame_times_of, open_row, row_text, stack_clips
+from .reader import Decoded, check_needs, frame_times_of, open_row, row_text, stack_clips
 from .text import with_text
 from .workers import Workers, still_alive
 
@@ -58,7 +58,6 @@ class WindowReader:
     needs: Needs
     batch_size: int
     stride: float | None = None  # seconds from one window's start to the next; by default a window's length
-    allow_audio_files: bool = False  # a file with sound and no picture then gives clips with no frames
     spread: bool = False  # use smaller batches where full ones would leave workers idle, at the cost of other rounding
 
     def batches(self, rows: range, workers: int, pin_memory: bool = False) -> Generator[WindowBatch, None, None]:
@@ -166,12 +165,11 @@ class WindowReader:
         return WindowBatch(stack_clips(clips, [None] * len(clips), self.settings, skipped=[]), failures, put_off)
 
     def _open(self, row: int) -> OpenSegment:
-        needs_no_picture = self.needs.sound and (self.allow_audio_files or not self.needs.frames)
-        return open_row(self.manifest, row, allow_audio_file=needs_no_picture)
+        return open_row(self.manifest, row)
 
     def _decode(self, row: int, segment: OpenSegment, windows: list[Span]) -> Outcomes:
         has_sound = self.needs.sound and segment.sound is not None
-        check_sound(self.needs, has_sound, self.manifest.segment(row).video)
+        check_needs(self.needs, segment.has_picture, has_sound, self.manifest.segment(row).video)
         row_info = ClipInfo(row, seed=row, samples=0, cells=self.manifest.cells(row))
         text = cues = None
         if self.needs.text_columns:

@@ -62,10 +62,12 @@ def _write(
     seconds = Fraction(samples, SAMPLE_RATE)
     # Under speech of another length, the frames are spread over the speech.
     step = float(period) * (1 if speech is None else length / seconds)
-    times = [0.0] if segment.is_still else [segment.start + i * step for i in range(math.ceil(seconds / period))]
+    count = math.ceil(seconds / period) if segment.has_picture else 0
+    times = [0.0] if segment.is_still else [segment.start + i * step for i in range(count)]
     with VideoWriter(path, "mp4", movflags="faststart") as writer:
         rate = Fraction(1) if segment.is_still else 1 / period
-        writer.add_video("mjpeg", (layout.canvas.width, layout.canvas.height), rate, "yuvj420p", **JPEG_QUALITY)
+        if segment.has_picture:
+            writer.add_video("mjpeg", (layout.canvas.width, layout.canvas.height), rate, "yuvj420p", **JPEG_QUALITY)
         if speech is not None or segment.sound:  # first, so that little work is lost if it is too loud
             writer.add_audio("flac", frame_size="16384")
             for at in range(0, samples, SOUND_PIECE):

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from ...errors import DataError
-from .listing import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_below
+from .listing import ANIMATION_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, files_below
 from .manifest import SPLITS
 
 MAX_SPLIT_DEPTH = 3
@@ -65,17 +65,29 @@ def warn_left_out(folder: Path, paths: list[str], reason: str) -> None:
 
 
 def _media_below(folder: Path) -> list[str]:
-    """Beside videos, images are taken for their thumbnails, and an animation with a video's name for its preview."""
-    found = sorted(files_below(folder, VIDEO_SUFFIXES + ANIMATION_SUFFIXES + IMAGE_SUFFIXES))
+    """List the folder's videos, or if it has none, its sounds or its images, whichever are more.
+
+    The others are taken for thumbnails, covers and extracted sound tracks. So is an animation with a video's name.
+    """
+    found = sorted(files_below(folder, MEDIA_SUFFIXES))
     if not found:
-        raise DataError(f"{folder} holds no videos ({', '.join(VIDEO_SUFFIXES + ANIMATION_SUFFIXES)}) or images")
+        raise DataError(f"{folder} holds no videos, sounds or images ({', '.join(MEDIA_SUFFIXES)})")
     videos = [path for path in found if path.lower().endswith(VIDEO_SUFFIXES)]
-    if len(videos) in (0, len(found)):
+    if len(videos) == len(found):
         return found
-    names = {os.path.splitext(path)[0] for path in videos}
-    others = [path for path in found if os.path.splitext(path)[0] not in names]
-    warn_left_out(folder, [path for path in others if path.lower().endswith(IMAGE_SUFFIXES)], "an image among videos")
-    return sorted(videos + [path for path in others if path.lower().endswith(ANIMATION_SUFFIXES)])
+    sounds = [path for path in found if path.lower().endswith(AUDIO_SUFFIXES)]
+    pictures = [path for path in found if path.lower().endswith(ANIMATION_SUFFIXES + IMAGE_SUFFIXES)]
+    if videos:
+        names = {os.path.splitext(path)[0] for path in videos}
+        others = [path for path in pictures + sounds if os.path.splitext(path)[0] not in names]
+        for kind, suffixes in (("an image", IMAGE_SUFFIXES), ("a sound", AUDIO_SUFFIXES)):
+            warn_left_out(folder, [path for path in others if path.lower().endswith(suffixes)], f"{kind} among videos")
+        return sorted(videos + [path for path in others if path.lower().endswith(ANIMATION_SUFFIXES)])
+    if len(sounds) > len(pictures):
+        warn_left_out(folder, pictures, "an image among sounds")
+        return sounds
+    warn_left_out(folder, sounds, "a sound among images")
+    return pictures
 
 
 def _split_depth(folders: list[list[str]], sizes: list[int], split_of: dict[str, str | None]) -> int | None:

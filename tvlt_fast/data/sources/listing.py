@@ -12,21 +12,11 @@ VIDEO_SUFFIXES = (
 )
 ANIMATION_SUFFIXES = (".apng", ".gif")
 AUDIO_SUFFIXES = (
-    ".aac",
-    ".ac3",
-    ".aif",
-    ".aiff",
-    ".flac",
-    ".m4a",
-    ".mka",
-    ".mp3",
-    ".oga",
-    ".ogg",
-    ".opus",
-    ".wav",
-    ".wma",
+    *(".aac", ".ac3", ".aif", ".aiff", ".au", ".flac", ".m4a"),
+    *(".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav", ".wma"),
 )
 IMAGE_SUFFIXES = (".avif", ".bmp", ".heic", ".heif", ".hif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+MEDIA_SUFFIXES = VIDEO_SUFFIXES + ANIMATION_SUFFIXES + AUDIO_SUFFIXES + IMAGE_SUFFIXES
 
 
 def files_below(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:

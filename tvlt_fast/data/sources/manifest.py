@@ -25,6 +25,7 @@ from .time_columns import find_time_columns
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val")
+FILE_COLUMNS = ("video", "image", "audio")  # a table needs one of them
 STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
 PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_crc32", "folder_frame_rate", "boxes_file", "drawn_boxes")
@@ -42,7 +43,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        raw = cls(str(path), path.parent, read_table(path, ("video", "image")))
+        raw = cls(str(path), path.parent, read_table(path, FILE_COLUMNS))
         return cls.of(raw.name, raw.root, raw._with_start_and_end() if len(raw) else raw.table)
 
     @classmethod
@@ -54,11 +55,15 @@ class Manifest:
             table = table.append_column(ROW, pa.array(np.arange(1, len(table) + 1)))
         raw = cls(name, root.absolute(), table)
         columns = dict(zip(table.column_names, table.columns, strict=True))
-        columns["video"] = raw._pictures()
+        columns["video"] = raw._main_files()
         columns.pop("image", None)
         tidiers = {"audio": raw._paths, "start": raw._seconds, "end": raw._seconds, "split": raw._splits}
         tidiers |= {"captions": raw._captions, "boxes_file": raw._paths, "folder_frame_rate": raw._frame_rates}
         columns |= {column: tidy(column) for column, tidy in tidiers.items() if column in columns}
+        if "audio" in columns:  # a sound with no picture is its row's main file
+            columns["audio"] = pc.if_else(pc.is_valid(raw._pictures()), columns["audio"], None)
+            if not (raw.has("video") or raw.has("image")):
+                del columns["audio"]
         if ("boxes_file" in columns) != ("drawn_boxes" in columns):
             raise DataError(f"{name} has only one of the columns boxes_file and drawn_boxes; give both")
         if "end" in columns:
@@ -199,9 +204,13 @@ class Manifest:
         columns = [self._paths(name) for name in names]
         if len(columns) == 2:
             self.refuse_rows(pc.and_(*map(pc.is_valid, columns)), "image", "stands beside a video; give one of them")
-        pictures = functools.reduce(pc.coalesce, columns)
-        self.refuse_rows(pc.is_null(pictures), names[0], "is empty")
-        return pictures
+        return functools.reduce(pc.coalesce, columns or [pa.chunked_array([pa.nulls(len(self), pa.string())])])
+
+    def _main_files(self) -> pa.ChunkedArray:
+        """Each row's video or image, or failing that its sound."""
+        files = pc.coalesce(self._pictures(), self._paths("audio")) if self.has("audio") else self._pictures()
+        self.refuse_rows(pc.is_null(files), next(filter(self.has, FILE_COLUMNS)), "is empty")
+        return files
 
     def _captions(self, column: str) -> pa.ChunkedArray:
         kind = self.table[column].type
@@ -214,7 +223,7 @@ class Manifest:
 
     def _with_start_and_end(self) -> pa.Table:
         """The table, with columns such as start_time or duration turned into these two."""
-        found = find_time_columns(self.name, self.table, self._pictures())
+        found = find_time_columns(self.name, self.table, self._main_files())
         times = {
             role: pc.multiply(self._seconds(column.name), column.unit)
             for role, column in found.items()

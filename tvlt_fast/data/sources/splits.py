@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterable
 
@@ -10,9 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import DataError
+from .groups import group_names, join_groups
 from .manifest import Manifest
+from .tables import tidy_name
 
 MAX_HELD_OUT_VIDEOS = 1000
+NO_FOLD = -1
+
+logger = logging.getLogger("tvlt_fast")
 
 
 def real_names(manifest: Manifest) -> pa.DictionaryArray:
@@ -63,30 +69,68 @@ def _as_utf8(name: str) -> str:
 
 
 def assign_splits(
-    manifest: Manifest, videos: pa.DictionaryArray, share: float, seed: int, classes: Iterable[list[str]] | None = None
+    manifest: Manifest,
+    videos: pa.DictionaryArray,
+    share: float,
+    seed: int,
+    classes: Iterable[list[str]] | None = None,
+    *,
+    fold: int = NO_FOLD,
+    group_by: str = "",
 ) -> pa.Array:
-    """Each row's split. Without a `split` column, `share` of the `videos` is held out, rounded down.
+    """Give each row its split: by `fold`, by the `split` column, or else by holding out `share` of the videos.
 
-    Given each row's `classes`, that share of every class is.
+    Given each row's `classes`, that share of every class is held out. A group's rows stay together (see groups.py).
     """
-    if not manifest.has("split"):
+    groups = group_names(manifest, group_by)
+    if fold == NO_FOLD and not manifest.has("split"):
         is_held_out = draw_hold_out(videos, share, seed)
-        if classes is not None and is_held_out.any():
-            is_held_out = _stratified_hold_out(videos, classes, share, seed)
+        if is_held_out.any() and (classes is not None or groups is not None):
+            share = min(share, MAX_HELD_OUT_VIDEOS / len(videos.dictionary))
+            units = videos if groups is None else join_groups(videos, groups)
+            is_held_out = _stratified_hold_out(units, classes or [[]] * len(manifest), share, seed)
+            if groups is not None and not is_held_out.any():
+                logger.warning("%s: no group can be held out, as each has a class that no other has", manifest.name)
         return pc.if_else(pa.array(is_held_out), "val", "train")
-    splits = manifest.table["split"].combine_chunks()
-    is_training = pc.equal(splits, "train")
-    if not pc.any(is_training).as_py():
+    splits = manifest.table["split"].combine_chunks() if fold == NO_FOLD else _splits_of_fold(manifest, fold)
+    if not pc.any(pc.equal(splits, "train")).as_py():
         raise DataError(f"{manifest.name} has no row whose split is train")
-    held_out = videos.indices.filter(pc.equal(splits, "val"))
-    leaks = pc.and_(is_training, pc.is_in(videos.indices, held_out))
+    where = "split" if fold == NO_FOLD else "fold"
     column = "source_video" if manifest.has("source_video") else "video"
-    manifest.refuse_rows(leaks, column, "is in both train and val; put all of a video's rows in one split")
+    problem = f"is in both train and val; put all of a video's rows in one {where}"
+    manifest.refuse_rows(_leaks(videos.indices, splits), column, problem)
+    if groups is not None:
+        leaks = _leaks(groups, splits)
+        if group_by:
+            problem = f"is in both train and val; put all of a group's rows in one {where}, or remove that column"
+            manifest.refuse_rows(leaks, tidy_name(group_by), problem)
+        elif pc.any(leaks).as_py():
+            logger.warning("%s: group %s is in both train and val", manifest.name, groups.filter(leaks)[0])
     return splits
 
 
+def _leaks(names: pa.Array | pa.ChunkedArray, splits: pa.Array) -> pa.Array:
+    """Flag the training rows whose name a validation row has too."""
+    held_out = names.filter(pc.equal(splits, "val"))
+    return pc.and_(pc.equal(splits, "train"), pc.is_in(names, held_out, skip_nulls=True))
+
+
+def _splits_of_fold(manifest: Manifest, fold: int) -> pa.Array:
+    if not manifest.has("fold"):
+        raise DataError(f"{manifest.name} has no column named fold, which --fold needs")
+    if manifest.has("split"):
+        raise DataError(f"{manifest.name} has splits already; to use --fold, remove its split column")
+    numbers = pc.extract_regex(manifest.text("fold"), r"(?i)^(?:fold[ _-]?)?(?P<number>\d{1,9})(?:\.0*)?$")
+    manifest.refuse_rows(pc.is_null(numbers), "fold", "must be a whole number")
+    folds = pc.struct_field(numbers, "number").cast(pa.int64()).to_numpy()
+    if not (folds == fold).any() or (folds == fold).all():
+        known = ", ".join(map(str, np.unique(folds)[:20]))
+        raise DataError(f"--fold {fold} must be one of two or more folds; {manifest.name} has {known}")
+    return pc.if_else(pa.array(folds == fold), "val", "train")
+
+
 def draw_hold_out(videos: pa.DictionaryArray, share: float, seed: int) -> np.ndarray:
-    """A flag for each row."""
+    """Flag the rows of a random `share` of the videos, rounded down."""
     count = min(int(share * len(videos.dictionary)), MAX_HELD_OUT_VIDEOS)
     if count < 2:  # one video has no negative to be scored against
         return np.zeros(len(videos), bool)
@@ -106,7 +150,6 @@ def _stratified_hold_out(
     for video in np.random.default_rng(seed).permutation(list(classes_in)).tolist():
         for name in classes_in[video]:
             members[name].append(video)
-    share = min(share, MAX_HELD_OUT_VIDEOS / len(classes_in))
     held_out: set[int] = set()
     taken: collections.Counter[str] = collections.Counter()
     # The rarest first, since their videos also count towards the commoner classes that they show.

@@ -18,14 +18,14 @@ import pyarrow.json
 import pyarrow.parquet
 
 from ...errors import DataError
-from .listing import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from .listing import MEDIA_SUFFIXES
 
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 JSON_SUFFIXES = (".jsonl", ".ndjson")
 SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".pq")
 ROW = "#row"  # the column of row numbers, as a spreadsheet would show them
 HEADER_ROWS = 50  # how far down the header may be
-_MEDIA_SUFFIX = "|".join(map(re.escape, VIDEO_SUFFIXES + ANIMATION_SUFFIXES + IMAGE_SUFFIXES))
+_MEDIA_SUFFIX = "|".join(map(re.escape, MEDIA_SUFFIXES))
 _PATH_AND_LABEL = re.compile(rf'"?((?:[^"\t,;]|, )+?(?:{_MEDIA_SUFFIX}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
 _SEVERAL_CELLS = re.compile(r"[,;\t]|^[-\d.:]+ [-\d.:]+( |$)")
 

@@ -147,9 +147,10 @@ def needs_for(model: Model, modality: str) -> Needs:
     """The other modality is not even decoded."""
     if modality == "video":
         return Needs(sound=False)
+    can_listen_alone = isinstance(model, Tvlt) and model.reads_sound
     if modality == "both":
-        return needs_of(model)
-    if not (isinstance(model, Tvlt) and model.reads_sound):
+        return dataclasses.replace(needs_of(model), frames_required=not can_listen_alone)
+    if not can_listen_alone:
         raise SettingError("only a TVLT that reads sound can run on modality audio alone")
     return Needs(frames=False, sound_required=True)
 
