@@ -27,6 +27,7 @@ class Matching(PlannedObjective):
         self.both_pairs = both_pairs
         self.drop_ratio = drop_ratio
         self.loss_weights = {"matching_loss": weight, "matching_accuracy": 0.0}
+        self.chance = {"matching_accuracy": 0.5}
 
     def pairs(self, batch: Batch) -> list[tuple[int, int]]:
         """(whose sound or text, whose frames).

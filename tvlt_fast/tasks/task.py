@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol, Self
 
 import torch
@@ -41,6 +42,7 @@ class Objective:
     """
 
     loss_weights: dict[str, float]  # by term; 0 for one that is only reported
+    chance: Mapping[str, float] = MappingProxyType({})  # what guessing scores, for the terms that are accuracies
     contrasts_clips = False  # each clip's loss depends on all the others of its step
 
     def for_rows(self, rows: Callable[[], Iterable[Cells]]) -> Self:
@@ -94,6 +96,7 @@ class Evaluation:
     submission: list[Answer] = dataclasses.field(default_factory=list)  # for an evaluation server
     per_class: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each one's label, support and metrics
     confusion: Tensor | None = None  # counts of rows, by their true class and then their predicted one
+    chance: dict[str, float] = dataclasses.field(default_factory=dict)  # for some metrics, what guessing scores
 
 
 class Evaluator:
@@ -116,7 +119,8 @@ class Evaluator:
                 for term, total in forward().items():
                     sums[terms.index(term)] += total
         # On the host, where a signal can end the wait for a rank that has left.
-        return Evaluation(task.means_of(rows.ranks.sum_(sums.cpu()), rows.ranks.sum_(counts)))
+        means = task.means_of(rows.ranks.sum_(sums.cpu()), rows.ranks.sum_(counts))
+        return Evaluation(means, chance={term: level for term, level in task.chance.items() if term in means})
 
     def score(self, task: "Task", rows: Rows) -> Evaluation:
         """What `tvlt-fast eval` reports."""
@@ -145,6 +149,10 @@ class Task:
     @functools.cached_property
     def loss_weights(self) -> dict[str, float]:
         return {term: weight for objective in self.objectives for term, weight in objective.loss_weights.items()}
+
+    @property
+    def chance(self) -> dict[str, float]:
+        return {term: level for objective in self.objectives for term, level in objective.chance.items()}
 
     @property
     def contrasts_clips(self) -> bool:

@@ -64,6 +64,9 @@ class ChoiceLabels(LabelScheme):
     def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         return {"accuracy": rivals_above(logits, int(target)) == 0}
 
+    def credits(self, target: Tensor) -> dict[int, float]:
+        return {int(target): 1.0}
+
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         return {"answer": self.choices(cells)[int(logits.argmax())], "probability": logits.softmax(0).max().item()}
 

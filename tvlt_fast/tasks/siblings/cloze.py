@@ -63,6 +63,9 @@ class ListedLabels(ChoiceLabels):
         rivals = rivals_above(logits, int(target)) if is_listed else math.inf
         return {"accuracy": rivals == 0, "top5": rivals < 5, "listed": is_listed}
 
+    def credits(self, target: Tensor) -> dict[int, float]:
+        return {} if int(target) == UNLISTED else super().credits(target)
+
     def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
         """The means are over the listed answers that some row has."""
         is_listed = targets != UNLISTED

@@ -80,6 +80,9 @@ class ClassLabels(LabelScheme):
     def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         return {f"top{depth}": rivals_above(logits, int(target)) < depth for depth in (1, 5)}
 
+    def credits(self, target: Tensor) -> dict[int, float]:
+        return {int(target): 1.0}
+
     def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
         return class_metrics.of_one_label(self.labels, logits, targets)
 
@@ -115,7 +118,12 @@ class MultiLabels(ClassLabels):
         return {}
 
     def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
-        return class_metrics.of_several_labels(self.labels, logits, targets)
+        evaluation = class_metrics.of_several_labels(self.labels, logits, targets)
+        shares = targets.mean(0)  # a guess's average precision is its class's share of the rows
+        return dataclasses.replace(evaluation, chance={"map": shares[shares > 0].mean().item()} if shares.any() else {})
+
+    def credits(self, target: Tensor) -> dict[int, float]:
+        return {}
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         """`label` has every class that is likelier than not, likeliest first."""
@@ -136,6 +144,7 @@ class ClassLoss(Objective):
         self.settings = settings
         self.weights = weights
         self.loss_weights = {"label_loss": 1.0} if settings.multi_label else {"label_loss": 1.0, "top1": 0.0}
+        self.chance = {} if settings.multi_label else {"top1": 1 / len(scheme.labels)}
 
     def for_rows(self, rows: Callable[[], Iterable[Cells]]) -> Self:
         if self.settings.class_weights != "balanced":

@@ -1,6 +1,7 @@
 """What all tasks with labels share: a vector of logits for each clip, a loss on it, and metrics for each row."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import math
@@ -65,6 +66,10 @@ class LabelScheme(abc.ABC):
     @abc.abstractmethod
     def answer(self, logits: Tensor, cells: Cells) -> Answer: ...
 
+    def credits(self, target: Tensor) -> dict[int, float]:
+        """Return what each fixed answer would score on this row. The best one over all rows is the chance level."""
+        return {}
+
     def metrics(self, means: dict[str, float]) -> dict[str, float]:
         """From the means of what `row_metrics` gave."""
         return means
@@ -111,6 +116,7 @@ class LabelEvaluator(Evaluator):
         records: list[dict[str, float]] = []
         answers: list[Answer] = []
         pairs: list[tuple[np.ndarray, np.ndarray]] = []  # arrays, as a tensor would travel with its whole storage
+        credits: collections.Counter[int] = collections.Counter()
         for clip, logits in rows.averaged(self.logits):
             answers += filter(None, [self.scheme.submitted(logits, clip.cells)])
             try:
@@ -119,6 +125,7 @@ class LabelEvaluator(Evaluator):
                 continue
             loss = self.scheme.loss(logits[None], target[None]).item()
             records.append({"loss": loss} | self.scheme.row_metrics(logits, target))
+            credits.update(self.scheme.credits(target))
             if self.scheme.summarises:
                 pairs.append((logits.numpy(), target.numpy()))
         submission = [answer for part in rows.ranks.gather(answers) for answer in part]
@@ -130,7 +137,15 @@ class LabelEvaluator(Evaluator):
             pairs = [pair for part in rows.ranks.gather(pairs) for pair in part]
             all_logits, targets = (torch.from_numpy(np.stack(column)) for column in zip(*pairs, strict=True))
             summary = self.scheme.summary(all_logits, targets)
-        return dataclasses.replace(summary, metrics=self.scheme.metrics(means) | summary.metrics, submission=submission)
+        metrics = self.scheme.metrics(means) | summary.metrics
+        chance = summary.chance | self._chance(credits, len(records), rows.ranks)
+        return dataclasses.replace(summary, metrics=metrics, submission=submission, chance=chance)
+
+    def _chance(self, credits: collections.Counter[int], rows: int, ranks: Ranks) -> dict[str, float]:
+        """Return the score of always giving the commonest answer."""
+        parts = ranks.gather((credits, rows))
+        totals = sum((part for part, _rows in parts), collections.Counter[int]())
+        return {self.metric: max(totals.values()) / sum(count for _part, count in parts)} if totals else {}
 
     def predict(self, rows: Rows) -> Iterator[tuple[ClipInfo, Answer]]:
         return ((clip, self.scheme.answer(logits, clip.cells)) for clip, logits in rows.averaged(self.logits))

@@ -27,6 +27,9 @@ class SentimentLabels(LabelScheme):
         truth = target.item()
         return {"a2": guess >= 0 if truth >= 0 else guess < 0, "mae": abs(guess - truth)}
 
+    def credits(self, target: Tensor) -> dict[int, float]:
+        return {int(target >= 0): 1.0}
+
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         return {"label": "positive" if logits >= 0 else "negative", "sentiment": logits.item()}
 

@@ -60,6 +60,9 @@ class AnswerLabels(LabelScheme):
     def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         return {"accuracy": target[~(logits < logits.max())].min().item()}  # of tied answers, the worst counts
 
+    def credits(self, target: Tensor) -> dict[int, float]:
+        return {place: target[place].item() for place in target.nonzero()[:, 0].tolist()}
+
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         return {"answer": self.labels[int(logits.argmax())], "score": logits.max().sigmoid().item()}
 
