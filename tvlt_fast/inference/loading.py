@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batch import ClipSettings
 from ..errors import WeightsError
 from ..models.base import Model
 from ..models.catalogue import MODELS
@@ -20,6 +19,8 @@ from ..ranks import find_device
 from ..recipes.recipe import Recipe, migrated
 from ..recipes.runtime import autocast
 from ..tasks import TASKS, Task
+
+THIS_MACHINE = {"device": "auto", "workers": -1}  # in place of what suited the one that trained it
 
 logger = logging.getLogger("tvlt_fast")
 Source = str | os.PathLike
@@ -43,44 +44,32 @@ class Loaded:
 
 
 def load(source: Weights, overrides: dict[str, Any], encoder_only: bool = False) -> Loaded:
-    """With the recipe that the weights were trained with, or the one that `overrides` names, and its other fields.
+    """Load weights with the recipe that they were trained with, or with the one that `overrides` names.
 
-    With `encoder_only`, other people's weights need name no recipe, and may lack parts.
+    The other `overrides` replace its fields. With `encoder_only`, weights need have no task, and may lack parts.
     """
-    overrides = dict(overrides)
-    recipe_name = overrides.pop("recipe", None)
     if isinstance(source, nn.Module):
-        return _of_object(source, recipe_name, overrides, encoder_only)
+        return _of_object(model_within(source), overrides, encoder_only)
     stored = storage.read(source)
-    is_bare = recipe_name is None and "recipe" not in stored.document
-    if is_bare and not encoder_only:
-        raise WeightsError(f"{source} was not written by `tvlt-fast train`; name its task with --recipe")
-    if is_bare:
-        recipe = _encoder_recipe(overrides)
-    elif recipe_name is None:
-        recipe = _run_recipe(stored.document["recipe"], overrides)
-    else:
-        recipe = Recipe.load(recipe_name, **overrides)
+    if stored.model not in MODELS:
+        raise WeightsError(f"{source} holds a {stored.model} model; pass its class to register_model first")
     with torch.random.fork_rng([]):  # what the weights lack is drawn from a fixed seed, and the caller's is spared
         torch.default_generator.manual_seed(0)
-        model = MODELS[recipe.model_name].from_stored(stored)
+        model = MODELS[stored.model].from_stored(stored)
+    has_task = "recipe" in overrides or "task" in model.recipe
+    is_our_classifier = "format" in stored.document and bool(model.labels)
+    if not (has_task or encoder_only or is_our_classifier or "multi_label" in model.recipe):
+        raise WeightsError(f"{source} was not written by `tvlt-fast train`; name its task with --recipe")
+    recipe = recipe_for(model, overrides, encoder_only)
     if model.classifier is not None and not model.labels:  # as in the released weights
         model.labels = TASKS[recipe.task_name].labels_of(recipe.task, ())
     task = recipe.task_on(model)
     needed = [name for name in model.load_report.missing if not name.startswith(task.idle_parts)]
-    if needed and not is_bare:
+    if needed and (has_task or not encoder_only):
         raise WeightsError(f"{source} has no trained {needed[0]}, so its results would be random; train it first")
     device = find_device(recipe.training.device)
     model.to(device)
     return Loaded(os.fspath(source), recipe, task, device, model.load_report.missing)
-
-
-def _encoder_recipe(overrides: dict[str, Any]) -> Recipe:
-    return Recipe.load("pretrain", reconstruction_weight=0, **overrides)
-
-
-def _run_recipe(fields: dict[str, Any], overrides: dict[str, Any]) -> Recipe:
-    return Recipe.of(migrated(fields) | {"device": "auto", "workers": -1} | overrides)
 
 
 def model_within(wrapper: nn.Module) -> Model:
@@ -90,15 +79,10 @@ def model_within(wrapper: nn.Module) -> Model:
     return model
 
 
-def _of_object(wrapper: nn.Module, recipe_name: str | None, overrides: dict[str, Any], encoder_only: bool) -> Loaded:
-    """It runs where it is. For another `device`, a copy does."""
-    model = model_within(wrapper)
-    if recipe_name is None:
-        recipe = _object_recipe(model, overrides, encoder_only)
-    else:
-        recipe = Recipe.load(recipe_name, **overrides)
-    if recipe.model_name != model.name:
-        raise WeightsError(f"the recipe is for a {recipe.model_name} model, and this is a {model.name}; name another")
+def _of_object(model: Model, overrides: dict[str, Any], encoder_only: bool) -> Loaded:
+    """Use a model where it is. For another `device`, use a copy."""
+    storage.check_finite(dict(model.named_parameters()), "this model")
+    recipe = recipe_for(model, overrides, encoder_only)
     device = next(model.parameters()).device
     if overrides.get("device", "auto") not in ("auto", device.type):
         device = find_device(overrides["device"])
@@ -106,19 +90,23 @@ def _of_object(wrapper: nn.Module, recipe_name: str | None, overrides: dict[str,
     return Loaded("this model", recipe, recipe.task_on(model), device, untrained=[])
 
 
-def _object_recipe(model: Model, overrides: dict[str, Any], encoder_only: bool) -> Recipe:
-    """Its run's. One that has no run, or has been given other labels, classifies if it can, and else matches."""
-    document = model.origin.document if model.origin else {}
-    fields = document.get("recipe", {})
-    if fields and list(model.labels) == document["labels"]:
-        return _run_recipe(fields, overrides)
-    clips = {field.name: fields[field.name] for field in dataclasses.fields(ClipSettings) if field.name in fields}
-    if not clips and model.name != "tvlt":
+def recipe_for(model: Model, overrides: dict[str, Any], encoder_only: bool = False) -> Recipe:
+    """Choose the recipe to run a model with. One that has no task classifies if it can, and else matches."""
+    overrides = dict(overrides)
+    named = overrides.pop("recipe", None)
+    if named is not None:
+        recipe = Recipe.load(named, **overrides)
+        if recipe.model_name != model.name:
+            raise WeightsError(f"the recipe is for a {recipe.model_name} model, and this is a {model.name}")
+        return recipe
+    if "task" in model.recipe:
+        return Recipe.of({"model": model.name} | migrated(model.recipe) | THIS_MACHINE | overrides)
+    if not model.recipe and model.name != "tvlt":
         raise WeightsError(f"this {model.name} model was not loaded from a run; name its task and clips with recipe=")
-    if encoder_only and model.name == "tvlt":
-        return _encoder_recipe(clips | overrides)
+    if encoder_only and model.name == "tvlt" and not model.labels:
+        return Recipe.load("pretrain", reconstruction_weight=0, **model.clip_fields | overrides)
     task_name = "retrieval" if model.classifier is None else "classify"
-    return Recipe.of({"task": task_name, "model": model.name} | clips | overrides)
+    return Recipe.of({"task": task_name, "model": model.name} | model.recipe | overrides)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import functools
 import math
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +16,14 @@ import tvlt_kernels as ops
 from tvlt_kernels import check_tensor
 
 from ..batch import ClipSettings
-from ..models.patches import FRAME_SIZE
 from ..models.tvlt import Tvlt
 from ..models.tvlt.plan import Output
+from ..models.weights import storage
 
 BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
 FLOAT32_HEADS = "matching_head.", "ranking_head.", "classifier."
+NO_FRAMES = torch.zeros(0, 3, 0, 0, dtype=torch.uint8)
+NO_SOUND = torch.zeros(0)
 
 # A process may capture only one graph at a time, and graphs share their buffers and cuBLAS's workspace. So all
 # Predictors queue their work under one lock, and on one stream for each GPU.
@@ -39,23 +42,27 @@ class _Slot:
 
 
 class Predictor:
-    """`output` is "match", "classify" or "embed". It copies the model as it is now. Any thread may call it.
+    """Runs a TVLT on one clip at a time. It copies the model as it is now, and any thread may call it.
 
+    `output` is "match", "classify" or "embed"; by default "classify" if the model has a classifier, and else "match".
     On a GPU of sm_80 or later it computes in bf16, and the first call for each size captures a graph.
     """
 
-    def __init__(self, model: Tvlt, output: Output = "match") -> None:
+    def __init__(self, model: Tvlt, output: Output | None = None) -> None:
+        output = output or ("match" if model.classifier is None else "classify")
         offered = ("match", "embed") if model.classifier is None else ("match", "classify", "embed")
         if output not in offered:
             raise ValueError(f"this model's output must be one of {', '.join(offered)}, not {output!r}")
         if model.reads_text:
             raise ValueError("a Predictor takes sound, and this model reads text")
+        storage.check_finite(dict(model.named_parameters()), "this model")
         self.device = model.cls_token.device
         self._output = output
         self._model = copy.deepcopy(model, {id(model.decoder): None})
         self._model.eval().requires_grad_(False)
+        self._clips = ClipSettings(**model.clip_fields) if model.clip_fields else None
         self._half = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        self._slots: dict[tuple[int, int], _Slot] = {}
+        self._slots: dict[tuple[int, ...], _Slot] = {}
         self._pool = None
         if self._half:
             self._pool = torch.cuda.graph_pool_handle()
@@ -63,11 +70,42 @@ class Predictor:
             torch.cuda.current_stream(self.device).synchronize()  # they are read on another stream
 
     @torch.no_grad()
-    def __call__(self, frames: Tensor, waveform: Tensor | None = None) -> Tensor:
-        """From a clip's uint8 [frames, 3, 224, 224] and any [samples], on any device, to float32 [outputs]."""
-        check_tensor("frames", frames, ("frames", 3, FRAME_SIZE, FRAME_SIZE), (torch.uint8,))
-        waveform = torch.zeros(0) if waveform is None else waveform
+    def __call__(self, frames: Tensor | None, waveform: Tensor | None = None) -> Tensor:
+        """From a clip's uint8 [frames, 3, height, width] and its [samples], on any device, to float32 [outputs].
+
+        A trained model reads the clip as `predict` does: only its own modality, no more frames than it was trained
+        on, and a long clip window by window, with the outputs averaged by duration.
+        """
+        frames = NO_FRAMES if frames is None else frames
+        waveform = NO_SOUND if waveform is None else waveform
+        check_tensor("frames", frames, ("frames", 3, "height", "width"), (torch.uint8,))
         check_tensor("waveform", waveform, ("samples",))
+        windows = list(_windows(frames, waveform, self._clips))
+        if len(windows) == 1:
+            return self._run(*windows[0])
+        shares = [self._run(shown, heard) * (len(heard) / len(waveform)) for shown, heard in windows]
+        return torch.stack(shares).sum(0)
+
+    def answer(self, frames: Tensor | None, waveform: Tensor | None = None) -> dict[str, Any]:
+        """Turn a classifier's logits into its task's answer, such as `label` and each class's `probabilities`."""
+        if self._output != "classify":
+            raise ValueError(f"only a classifier has answers, and this Predictor's output is {self._output!r}")
+        return self._scheme.answer(self(frames, waveform).cpu(), {})
+
+    @functools.cached_property
+    def _scheme(self) -> Any:
+        from .loading import recipe_for  # a Predictor that only gives logits needs no task
+
+        evaluator: Any = recipe_for(self._model, {}).task_on(self._model).evaluator
+        return evaluator.scheme
+
+    def _run(self, frames: Tensor, waveform: Tensor) -> Tensor:
+        modality = self._model.modality
+        frames = NO_FRAMES if modality == "audio" else frames
+        waveform = NO_SOUND if modality == "video" else waveform
+        if not len(frames) and not len(waveform):
+            wanted = {"both": "frames or sound", "video": "frames", "audio": "sound"}[modality]
+            raise ValueError(f"this model needs {wanted}, and the clip has none")
         return self._graphed(frames, waveform) if self._half else self._eager(frames, waveform)
 
     def _autocast(self) -> torch.autocast:
@@ -76,7 +114,8 @@ class Predictor:
     def _eager(self, frames: Tensor, waveform: Tensor) -> Tensor:
         with self._autocast():
             mel = ops.log_mel(waveform[None].to(self.device))[0] if len(waveform) else None
-            plan = self._model.plan(frames[None].to(self.device), mel, output=self._output)
+            video = frames[None].to(self.device) if len(frames) else None
+            plan = self._model.plan(video, mel, output=self._output)
             return self._model(plan=plan).flatten().float()
 
     def _graphed(self, frames: Tensor, waveform: Tensor) -> Tensor:
@@ -88,10 +127,10 @@ class Predictor:
     def _filled_slot(self, frames: Tensor, waveform: Tensor) -> _Slot:
         config = self._model.config
         samples = len(waveform)
-        self._model.check_fits(ClipSettings(len(frames), max(samples, 1)))
+        self._model.check_fits(ClipSettings(max(len(frames), 1), max(samples, 1)))
         longest = config.max_audio_steps * config.audio_patch_size[0]
         mel_frames = min(BUCKET * math.ceil(ops.count_mel_frames(samples) / BUCKET), longest)
-        size = len(frames), mel_frames
+        size = *frames.shape, mel_frames
         if size not in self._slots:
             with torch.inference_mode(False), torch.device(self.device):
                 self._slots[size] = _Slot(
@@ -125,8 +164,27 @@ class Predictor:
         with self._autocast():
             mel = ops.log_mel(slot.waveform, slot.samples)[0]
             lengths = ops.count_mel_frames(slot.samples) * (slot.samples > 0)  # type: ignore[arg-type]
-            plan = self._model.plan(slot.frames, mel, lengths, output=self._output, static=True)
+            video = slot.frames if slot.frames.numel() else None
+            plan = self._model.plan(video, mel, lengths, output=self._output, static=True)
             return self._model(plan=plan).flatten().float()
+
+
+def _windows(frames: Tensor, waveform: Tensor, clips: ClipSettings | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Cut a clip into the windows of training. Each takes its frames, evenly spaced, from those that are given."""
+    if clips is None:
+        yield frames, waveform
+        return
+    samples = max(len(waveform), 1)
+    spans: list[tuple[float, float]] = [(0, samples)]
+    if samples > clips.window_samples:
+        from ..media.segment import consecutive_windows  # which needs the media libraries
+
+        spans = consecutive_windows(0, samples, clips.window_samples)
+    count = min(len(frames), clips.num_frames)
+    for start, end in spans:
+        times = (start + (end - start) * (number + clips.middle_frames / 2) / count for number in range(count))
+        places = [int(time * len(frames) / samples + 1e-6) for time in times]
+        yield frames if places == list(range(len(frames))) else frames[places], waveform[int(start) : int(end)]
 
 
 def _cast_weights(model: Tvlt) -> None:

@@ -32,7 +32,7 @@ def _has_trained_decoder(loaded: Loaded) -> bool:
     """For the frames, at least."""
     model = loaded.task.model
     missing = [name for name in loaded.untrained if name.startswith("decoder.") and "audio" not in name]
-    was_idle = model.origin and model.origin.document.get("recipe", {}).get("reconstruction_weight") == 0
+    was_idle = model.recipe.get("reconstruction_weight") == 0
     return model.decoder is not None and not was_idle and not any(map(_is_learned, missing))
 
 

@@ -42,7 +42,7 @@ class DropoutConfig(StackConfig):
 
 
 class Origin(NamedTuple):
-    """Where a model was loaded from. Inference takes a run's clip settings and held-out rows from there."""
+    """Where a model was loaded from. `evaluate` finds a run's held-out rows there."""
 
     path: str
     document: dict[str, Any]  # its config.json
@@ -60,6 +60,11 @@ class Model(nn.Module, abc.ABC):
     origin: Origin | None = None  # likewise
     labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
     _stored_tokenizer: str | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The recipe fields that it was trained with, such as task, modality and num_frames. They are saved with it.
+        self.recipe: dict[str, Any] = {}
 
     @classmethod
     def untrained(cls, labels: Sequence[str] = (), **config: Any) -> Self:
@@ -88,7 +93,9 @@ class Model(nn.Module, abc.ABC):
         if stored.model != cls.name:
             raise WeightsError(f"{stored.source} holds a {stored.model} model, not a {cls.name} one")
         stored_labels = stored.document.get("labels", [])
-        if labels and (len(labels) != stored.config.get("outputs") or stored_labels not in ([], list(labels))):
+        fits_head = len(labels) == stored.config.get("outputs") and stored_labels in ([], list(labels))
+        is_relabelled = bool(labels) and not fits_head
+        if is_relabelled:
             kept = {name: tensor for name, tensor in stored.tensors.items() if not name.startswith("classifier.out.")}
             stored = dataclasses.replace(stored, tensors=kept)
         model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
@@ -96,13 +103,21 @@ class Model(nn.Module, abc.ABC):
         if "format" in stored.document and not labels and not config:
             _check_nothing_was_swapped(stored.source, model.load_report)
         model.origin = Origin(os.path.abspath(os.path.expanduser(stored.source)), stored.document)
+        model.recipe = dict(stored.document.get("recipe", {}))
+        if is_relabelled or model.config.outputs != stored.config.get("outputs", 0):
+            model.recipe = model.clip_fields  # the task went with the old classifier
         if config.get("tokenizer") in (None, stored.config.get("tokenizer")):
             model._stored_tokenizer = stored.tokenizer
         return model.eval()
 
     def save_pretrained(self, folder: str | PathLike, **extras: Any) -> None:
-        """Write model.safetensors and config.json, with any `extras`, into `folder`, which must hold neither."""
+        """Write model.safetensors and config.json into `folder`, which must hold neither.
+
+        config.json gets the configuration, the labels, the recipe and any `extras`.
+        """
         document = {"model": self.name, "config": dataclasses.asdict(self.config), "labels": list(self.labels)}
+        if self.recipe:
+            document["recipe"] = self.recipe
         storage.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -115,6 +130,17 @@ class Model(nn.Module, abc.ABC):
         for module in self.modules():
             if isinstance(module, Transformer):
                 module.activation_checkpointing = enabled
+
+    @property
+    def clip_fields(self) -> dict[str, Any]:
+        """The fields of `recipe` that say how a clip is read, as keywords for `ClipDataset`."""
+        names = {field.name for field in dataclasses.fields(ClipSettings)}
+        return {name: value for name, value in self.recipe.items() if name in names}
+
+    @property
+    def modality(self) -> str:
+        """What the model was trained on: "both", "video" or "audio"."""
+        return self.recipe.get("modality", "both")
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

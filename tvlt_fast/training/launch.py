@@ -114,6 +114,7 @@ def run_recipe(
             _build_loop(recipe, manifest, folder, start, ranks, model, held).run(report)
         if model is not None:  # so that `predict` and `evaluate` find its clips and its held-out rows
             model.origin = Origin(os.path.abspath(run), _document(run))
+            model.recipe = dict(model.origin.document["recipe"])
         return steps
 
 

@@ -147,6 +147,11 @@ class Tvlt(Model):
             raise ValueError(f"output must be match, classify, embed or encode, not {output!r}")
         if (mel is None and mel_lengths is not None) or (video is None and frame_counts is not None):
             raise ValueError("mel_lengths needs mel, and frame_counts needs video")
+        if video is not None and mel is not None and output in ("classify", "embed"):
+            if self.modality == "audio":  # frames that it was never trained on would change its answer
+                video = frame_counts = None
+            elif self.modality == "video":
+                mel = mel_lengths = None
         static = static or torch.compiler.is_compiling()
         frames = None if video is None else self.video_patches(video, frame_counts, static)
         audio = None if mel is None else self.audio_patches(mel, mel_lengths, static)

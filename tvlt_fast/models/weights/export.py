@@ -1,6 +1,7 @@
 """TVLT's weights in the authors' format and in Hugging Face's."""
 
 import collections
+import dataclasses
 import json
 import logging
 import os
@@ -15,11 +16,15 @@ import tvlt_kernels as ops
 from ... import files
 from ...errors import WeightsError
 from ..patches import FRAME_SIZE, VIDEO_PATCH
-from ..tvlt import Tvlt
+from ..tvlt import Tvlt, TvltConfig
 from . import formats, names, storage
 
 FORMATS = ("authors", "hugging-face")
 PROCESSOR_FILE = "processor_config.json"  # preprocessor_config.json has one patch_size for both picture and sound
+LOCAL_PATHS = ("init", "labels_file")  # recipe fields that say nothing to whoever gets the export
+# Fields that only matter in training, or through tensors, which are checked by themselves.
+SHAPE_FIELDS = {"drop_path", "fusion_depth", "decoder_width", "decoder_heads", "joint_decoding", "max_audio_steps"}
+SHAPE_FIELDS |= {"tokenizer", "vocabulary", "max_text_tokens", "classifier_pooler", "linear_classifier"}
 BICUBIC = 3  # Pillow's number for it
 
 logger = logging.getLogger("tvlt_fast")
@@ -44,9 +49,13 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
     if placeless:
         advice = "; train with --no-classifier-pooler" if placeless[0].startswith("classifier.pooler") else ""
         raise WeightsError(f"the {format} format has no place for {placeless[0]}{advice}")
-    modality = _recipe_of(model).get("modality", "both")
-    if modality != "both":
-        logger.warning("This model was trained on %s alone; other code gives it both, and so other results", modality)
+    _check_config_survives(model, theirs, document, format)
+    if model.recipe:
+        document[storage.RECIPE_KEY] = {name: value for name, value in model.recipe.items() if name not in LOCAL_PATHS}
+    if model.modality != "both":
+        logger.warning(
+            "This model was trained on %s alone; other code gives it both, and so other results", model.modality
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomically(path) as partial:
@@ -63,8 +72,14 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
         raise WeightsError(f"cannot write {path}: {error}") from error
 
 
-def _recipe_of(model: Tvlt) -> dict[str, Any]:
-    return model.origin.document.get("recipe", {}) if model.origin else {}
+def _check_config_survives(model: Tvlt, theirs: formats.Tensors, document: dict[str, Any], format: str) -> None:
+    """Refuse a setting that the format would lose, as the export would then give other answers."""
+    again = TvltConfig(**formats.translate(theirs, document, format)[0])
+    for name, value in dataclasses.asdict(model.config).items():
+        if name not in SHAPE_FIELDS and value != getattr(again, name):
+            raise WeightsError(
+                f"the {format} format has no place for {name}={value!r}; train with {name}={getattr(again, name)!r}"
+            )
 
 
 def _heads_and_labels(model: Tvlt) -> dict[str, Any]:
@@ -82,7 +97,8 @@ def _for_authors(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
 
 def _for_hugging_face(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
     config = model.config
-    return names.HUGGING_FACE_TVLT, _heads_and_labels(model) | {
+    task = {"problem_type": "multi_label_classification"} if model.recipe.get("multi_label") else {}
+    return names.HUGGING_FACE_TVLT, _heads_and_labels(model) | task | {
         "model_type": "tvlt",
         "architectures": ["TvltForAudioVisualClassification" if config.outputs else "TvltForPreTraining"],
         "num_frames": config.max_frames,

@@ -7,7 +7,7 @@ import json
 import logging
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,6 +23,7 @@ from . import checksums, formats, hub
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 TENSOR_FILE = "model.safetensors"
+RECIPE_KEY = "tvlt_fast_recipe"  # in the settings of an export
 CHECKPOINTS = "checkpoints"
 TOKENIZER_FILE = "tokenizer.json"
 INDEX_SUFFIX = ".index.json"  # of a file that lists the parts into which large weights are split
@@ -36,7 +37,7 @@ class Stored:
     source: str
     config: dict[str, Any]  # fields of the model's configuration
     tensors: dict[str, Tensor]  # under our names where they have one
-    document: dict[str, Any]  # our config.json; for other formats, just the labels
+    document: dict[str, Any]  # our config.json; for other formats, just the labels and any recipe
     model: str = "tvlt"
     tokenizer: str | None = None  # the text of tokenizer.json
 
@@ -108,10 +109,18 @@ def read(source: str | PathLike, revision: str | None = None) -> Stored:
     if document.get("format") != "tvlt-fast":
         document = notes | document
         config, tensors = formats.translate(tensors, document, str(source))
-        return Stored(str(source), config, tensors, {"labels": formats.labels_in(document, config.get("outputs", 0))})
+        labels = formats.labels_in(document, config.get("outputs", 0))
+        return Stored(str(source), config, tensors, {"labels": labels, "recipe": _recipe_in(document, labels)})
     if document["format_version"] > FORMAT_VERSION:
         raise WeightsError(f"{source} has format version {document['format_version']}; upgrade tvlt-fast to read it")
     return Stored(str(source), document["config"], tensors, document, document["model"], tokenizer)
+
+
+def _recipe_in(document: dict[str, Any], labels: list[str]) -> dict[str, Any]:
+    """The recipe that export.py noted in someone else's format, or what Hugging Face's own settings say of it."""
+    if labels and document.get("problem_type") == "multi_label_classification":
+        return {"multi_label": True} | document.get(RECIPE_KEY, {})
+    return document.get(RECIPE_KEY, {})
 
 
 def _verify_if_ours(path: Path) -> None:
@@ -139,10 +148,22 @@ def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]
     absent = [name for name in missing if essential(name)]
     if absent:
         raise WeightsError(f"{stored.source} lacks {len(absent)} of the encoder's tensors, such as {absent[0]}")
+    check_finite(shared, stored.source)
     model.load_state_dict(shared, strict=False)
     report = LoadReport(list(shared), missing, unused)
     logger.log(logging.WARNING if missing else logging.INFO, "%s: %s", stored.source, report)
     return report
+
+
+def check_finite(tensors: Mapping[str, Tensor], source: str) -> None:
+    """Refuse the weights of a run that diverged."""
+    for name, tensor in tensors.items():
+        # A sum is several times quicker than testing every number.
+        if tensor.is_floating_point() and not tensor.sum(dtype=torch.float32).isfinite():
+            raise WeightsError(
+                f"{source} has NaN or infinite weights, in {name}, so its training diverged. "
+                "Use an earlier checkpoint, or train again with a lower --learning-rate"
+            )
 
 
 def _locate(source: str | PathLike, revision: str | None) -> Path:
