@@ -4,6 +4,7 @@ python -m bench.resources 86 [--dtype float16] [--all-tiles] [--op attention] [-
 """
 
 import argparse
+import collections
 import contextlib
 import itertools
 import json
@@ -20,6 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from tvlt_kernels.backend.measure import training_work
 from tvlt_kernels.backend.op import OPS, Backend, Config, Draw, Op, Variant
+from tvlt_kernels.device_code.launch import use_safe_assembler
 
 from . import sass
 
@@ -29,6 +31,7 @@ SHARED_BYTES = {86: 101_376, 90: 232_448}  # the most that a block may have
 @contextlib.contextmanager
 def compiling_for(architecture: int) -> Iterator[dict[str, Any]]:
     """Turn every launch into a compilation, specialised as the real one would be. Yields {hash: kernel}."""
+    use_safe_assembler(architecture)
     compiled = {}
     run = JITFunction.run
 
@@ -58,15 +61,18 @@ def machine_code(binary: Any) -> list[sass.Instruction]:
 def describe(binary: Any) -> dict[str, Any]:
     counts = dict(re.findall(r"(REG|STACK):(\d+)", sass.cuobjdump(binary, "-res-usage")))
     has_wgmma = "wgmma" in binary.asm["ptx"]
+    code = machine_code(binary) if has_wgmma or int(counts["STACK"]) else []
+    main_loop = sass.busiest_loop(code) if code else collections.Counter()
     return {
         "kernel": binary.name,
         "constants": binary.constants,
         "registers": int(counts["REG"]),
         "spilled_bytes": int(counts["STACK"]),
+        "spills_in_main_loop": main_loop["LDL"] + main_loop["STL"],
         "shared_bytes": binary.metadata.shared,
         "tensor_cores": "mma." in binary.asm["ptx"],
         "tma": "cp.async.bulk.tensor" in binary.asm["ptx"],
-        "races": sass.wgmma_races(machine_code(binary)) if has_wgmma else [],
+        "races": sass.wgmma_races(code) if has_wgmma else [],
     }
 
 

@@ -47,7 +47,7 @@ def contender_for(name, lengths, dim, bounds):
         variant = variant_of(sum(lengths), dim, len(lengths), longest, None)
         if refusal := backend.refusal(Problem(variant, DEVICE, DTYPE)):
             pytest.skip(f"{name}: {refusal}")
-        return lambda qkv: backend.run(qkv, None, bounds, bounds, longest, longest, None, None)
+        return lambda qkv: backend.run(qkv, None, bounds, bounds, longest, longest, None)
     if name == "varlen_attn":
         return lambda qkv: varlen_attn(*qkv.unbind(1), bounds, bounds, longest, longest)
     if name == "xformers":
@@ -70,7 +70,7 @@ def test_attention(race, shape, direction, contender):
         contender,
         contender_for(contender, lengths, dim, bounds),
         (qkv,),
-        lambda: OP.reference(qkv, None, bounds, bounds, 0, 0, None, None),
+        lambda: OP.reference(qkv, None, bounds, bounds, 0, 0, None),
         backward=direction != "forward",
         flops=passes(direction) * 4 * heads * dim * int(torch.tensor(lengths).square().sum()),
     )

@@ -24,9 +24,9 @@ from tvlt_kernels.ops.attention import OP
 both_backwards = pytest.mark.parametrize("backend", ["triton", "triton-two-pass"])
 
 
-def self_attention_arguments(qkv, lengths, qkv_bias=None, qk_scale=None):
+def self_attention_arguments(qkv, lengths, qkv_bias=None):
     bounds = cumulative_lengths(lengths, DEVICE)
-    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias, qk_scale
+    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias
 
 
 @both_backwards
@@ -35,27 +35,11 @@ def self_attention_arguments(qkv, lengths, qkv_bias=None, qk_scale=None):
 @example([0, 1, 127, 0, 129], 64, True, 0)
 @example([128, 65, 0], 32, False, 0)
 @example([40], 16, False, 0)
-@example([40], 128, False, 0)
 def test_kernel_matches_reference(backend, dtype, lengths, dim, scatter, seed):
     draw = Draw(DEVICE, dtype, seed)
     qkv = draw.leaf(sum(lengths), 3, 2, dim)
     arguments = self_attention_arguments(qkv, lengths, draw.leaf(6 * dim, dtype=torch.float32))
     assert_kernel_is_accurate(OP, (dim,), arguments, scatter=scatter, backend=backend)
-
-
-@both_backwards
-@pytest.mark.parametrize(
-    ("card", "channels", "scatter"), [(86, 32, False), (90, 32, False), (86, 5, True), (86, 64, False)]
-)
-def test_kernel_scales_the_gradients_of_queries_and_keys(backend, card, channels, scatter):
-    if HAS_GPU and card == 90 != architecture(DEVICE):
-        pytest.skip("needs Hopper's TMA")
-    draw = Draw(DEVICE, torch.bfloat16)
-    qkv_bias = draw.leaf(6 * 64, dtype=torch.float32)
-    qk_scale = draw.normal(148, channels, dtype=torch.float32)
-    arguments = self_attention_arguments(draw.leaf(148, 3, 2, 64), [17, 0, 131], qkv_bias, qk_scale)
-    configs = OP.backend(backend).default_configs((64,), card)
-    assert_kernel_is_accurate(OP, (64,), arguments, scatter=scatter, backend=backend, configs=configs)
 
 
 @both_backwards
@@ -66,7 +50,7 @@ def test_kernel_matches_reference_on_a_subset_of_queries(backend, dtype, counts,
     (queries, keys), draw = zip(*counts, strict=True), Draw(DEVICE, dtype, seed)
     tensors = draw.leaf(sum(keys), 2, 4, 32), draw.leaf(sum(queries), 4, 32)
     bounds = cumulative_lengths(keys, DEVICE), cumulative_lengths(queries, DEVICE)
-    arguments = *tensors, *bounds, max(keys), max(queries), None, None
+    arguments = *tensors, *bounds, max(keys), max(queries), None
     assert_kernel_is_accurate(OP, (32,), arguments, scatter=scatter, backend=backend)
 
 
@@ -105,28 +89,18 @@ def test_a_key_far_above_the_sampled_ones(dtype, key, gap, value):
         assert_kernel_is_accurate(OP, (64,), self_attention_arguments(qkv.requires_grad_(), [102]))
 
 
-def with_polynomials(qkv):
-    """The forward on one sequence, where the first 16 keys of each 64 get a polynomial exponential."""
-    backend = OP.backends[0]
-    configs = backend.default_configs((32,), architecture(DEVICE))
-    configs["forward"] = configs["forward"] | {"BLOCK_N": 64, "POLY": 2}
-    return backend.configured(configs)(*self_attention_arguments(qkv, [len(qkv)]))
-
-
-def test_polynomial_exponentials_hold_over_their_whole_range():
-    """Query i scores key 1 at gaps[i] in log2 units, and every other key at 0. Its output is that key's weight."""
-    gaps = torch.linspace(-140, 140, 256, device=DEVICE)
-    qkv = torch.zeros(256, 3, 1, 32, dtype=torch.bfloat16, device=DEVICE)
-    qkv[:, 0, 0, 0] = gaps * math.log(2) * 32**0.5
-    qkv[1, 1:, 0, 0] = 1
-    odds = (qkv[:, 0, 0, 0].double() / 32**0.5).exp()
-    torch.testing.assert_close(with_polynomials(qkv)[:, 0, 0].double(), odds / (odds + 255), atol=1e-37, rtol=2**-7)
-
-
-def test_polynomial_exponentials_pass_nan_on():
-    qkv = Draw(DEVICE, torch.bfloat16).normal(64, 3, 1, 32)
-    qkv[1, 1] = torch.nan
-    assert with_polynomials(qkv).isnan().all()
+@pytest.mark.parametrize("card", [86, 90])
+def test_overflows_that_cancel_to_nan_are_caught(card):
+    """Two keys weigh 2^110 each, so the row's sum is safe, while their values overflow to +inf and -inf."""
+    if HAS_GPU and card == 90 != architecture(DEVICE):
+        pytest.skip("needs Hopper's TMA")
+    qkv = torch.zeros(300, 3, 1, 64, dtype=torch.bfloat16, device=DEVICE)
+    qkv[:, 0, 0, 0] = 16
+    qkv[[1, 299], 1, 0, 0] = 110 * math.log(2) / 2
+    qkv[1, 2] = 2.0**20
+    qkv[299, 2] = -(2.0**20)
+    kernel = OP.backends[0].configured(OP.backends[0].default_configs((64,), card))
+    assert kernel(*self_attention_arguments(qkv, [300])).abs().max() < 1
 
 
 @both_backwards

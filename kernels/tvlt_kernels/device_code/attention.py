@@ -29,7 +29,7 @@ def two_pass_candidates(variant: Variant, architecture: int) -> Candidates:
     return {
         "forward": forward_candidates(head_dim, architecture, tma=0),
         "key_gradient": backward_kernels.key_gradient_candidates(head_dim, architecture, one_pass=False),
-        "query_gradient": backward_kernels.query_gradient_candidates(head_dim, architecture),
+        "query_gradient": backward_kernels.query_gradient_candidates(architecture),
     }
 
 
@@ -54,9 +54,9 @@ def _constants(head_dim: int, config: Config) -> dict[str, Any]:
 @RegisteredOp
 def attention(
     packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
-    qkv_bias: Tensor | None, qk_scale: Tensor | None, configs: str,
+    qkv_bias: Tensor | None, configs: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output and its log-sum-exp. `qkv_bias` and `qk_scale` are already in `packed`, and serve the backward."""
+    """The output and its log-sum-exp. `qkv_bias` is already in `packed`, and serves the backward."""
     q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
     total_queries, heads, head_dim = q.shape
     out = q.new_empty(q.shape)
@@ -75,7 +75,7 @@ def attention(
 @RegisteredOp
 def attention_backward(
     d_out: Tensor, out: Tensor, lse: Tensor, packed: Tensor, queries: Tensor | None,
-    cu_keys: Tensor, cu_queries: Tensor, qk_scale: Tensor | None, max_keys: int, max_queries: int, configs: str,
+    cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int, configs: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `packed` and of `queries` (empty if there are none), and rows that add up to the bias's."""
     q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
@@ -84,8 +84,6 @@ def attention_backward(
     d_out = d_out.contiguous()
     cu_queries = cu_queries.contiguous()
     cu_keys = cu_keys.contiguous()
-    qk_scale = contiguous(qk_scale)
-    channels = 0 if qk_scale is None else int(qk_scale.shape[1])
     d_packed = packed.new_empty(packed.shape)
     d_queries = q.new_empty(0 if queries is None else q.shape)
     d_q, d_k, d_v = _split_qkv(d_packed, None if queries is None else d_queries)
@@ -100,12 +98,7 @@ def attention_backward(
     stats_stride = (divide_up(total_queries, alignment) + sequences) * alignment
     stats = lse.new_empty((heads, 2, stats_stride))
     d_q_sum = None if query_config else lse.new_empty(q.shape)
-    if qk_scale is None:
-        partial_d_bias = lse.new_empty((sequences * query_tiles, 3 * heads * head_dim))
-        partial_d_key_bias = None
-    else:
-        partial_d_bias = lse.new_empty((sequences * (query_tiles + key_tiles), 3 * heads * head_dim))
-        partial_d_key_bias = partial_d_bias[sequences * query_tiles :].zero_()
+    partial_d_bias = lse.new_empty((sequences * query_tiles, 3 * heads * head_dim))
     launch(
         backward_kernels.attention_prepare_kernel, query_programs,
         out, d_out, lse, stats, d_q_sum, partial_d_bias, cu_queries,
@@ -115,31 +108,29 @@ def attention_backward(
     q_desc, d_out_desc, d_q_desc = _descriptors(key_config, "BLOCK_M", q, d_out, d_q_sum)
     launch(
         backward_kernels.attention_key_gradient_kernel, sequences * heads * key_tiles,
-        q, k, v, d_out, q_desc, d_out_desc, stats, d_q_sum, d_q_desc, d_k, d_v, qk_scale, partial_d_key_bias,
-        cu_queries, cu_keys, q.stride(0), k.stride(0), stats_stride, key_tiles, heads,
-        CHANNELS=channels, **_constants(head_dim, key_config),
+        q, k, v, d_out, q_desc, d_out_desc, stats, d_q_sum, d_q_desc, d_k, d_v, cu_queries, cu_keys,
+        q.stride(0), k.stride(0), stats_stride, key_tiles, heads, **_constants(head_dim, key_config),
     )  # fmt: skip
 
     if query_config:
         k_desc, v_desc = _descriptors(query_config, "BLOCK_N", k, v)
         launch(
             backward_kernels.attention_query_gradient_kernel, query_programs,
-            q, k, v, d_out, k_desc, v_desc, stats, d_q, qk_scale, partial_d_bias, cu_queries, cu_keys,
-            q.stride(0), k.stride(0), stats_stride, query_tiles, heads,
-            CHANNELS=channels, **_constants(head_dim, query_config),
+            q, k, v, d_out, k_desc, v_desc, stats, d_q, partial_d_bias, cu_queries, cu_keys,
+            q.stride(0), k.stride(0), stats_stride, query_tiles, heads, **_constants(head_dim, query_config),
         )  # fmt: skip
     elif d_q_sum is not None:
         launch(
             backward_kernels.attention_finish_kernel, query_programs,
-            d_q_sum, d_q, qk_scale, partial_d_bias, cu_queries, q.stride(0), query_tiles, heads,
-            CHANNELS=channels, **_constants(head_dim, {"BLOCK_M": block_m, "num_warps": 8}),
+            d_q_sum, d_q, partial_d_bias, cu_queries, q.stride(0), query_tiles, heads,
+            **_constants(head_dim, {"BLOCK_M": block_m, "num_warps": 8}),
         )  # fmt: skip
     return d_packed, d_queries, partial_d_bias
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, qk_scale, configs = inputs
-    ctx.save_for_backward(*output, packed, queries, cu_keys, cu_queries, qk_scale)
+    packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, configs = inputs
+    ctx.save_for_backward(*output, packed, queries, cu_keys, cu_queries)
     ctx.settings = max_keys, max_queries, configs
     ctx.bias_main_grad = main_grad_of(qkv_bias)
     ctx.mark_non_differentiable(output[1])
@@ -149,7 +140,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 def _backward(ctx: Any, d_out: Tensor, _d_lse: None) -> tuple:
     d_packed, d_queries, partial_d_bias = attention_backward(d_out, *ctx.saved_tensors, *ctx.settings)
     d_bias = bias_gradient(partial_d_bias, ctx.bias_main_grad) if ctx.needs_input_grad[6] else None
-    return d_packed, d_queries if ctx.needs_input_grad[1] else None, None, None, None, None, d_bias, None, None
+    return d_packed, d_queries if ctx.needs_input_grad[1] else None, None, None, None, None, d_bias, None
 
 
 attention.register_autograd(_backward, setup_context=_save)

@@ -8,9 +8,6 @@
 
 The first and last also sum their tiles' columns, which is the gradient of a bias in the QKV layer. The keys' bias has
 none, as it shifts all of a row's scores alike. The values' is the output's, as a row's weights add up to 1.
-
-Where the queries and keys have been multiplied by a QK_SCALE, their gradients are too, on their way out of the
-registers. The keys' bias then has a gradient, which `key_gradient` sums.
 """
 
 import triton
@@ -18,7 +15,6 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..backend.op import Config, config_table
-from .addressing import load_tile
 from .attention_tiles import (
     LOG2_E,
     TAIL,
@@ -38,8 +34,6 @@ STATS_ALIGNMENT = tl.constexpr(16)  # each sequence's statistics start at a mult
 
 def key_gradient_candidates(head_dim: int, architecture: int, one_pass: bool) -> list[Config]:
     header = "BLOCK_M BLOCK_N TMA num_warps num_stages"
-    if head_dim > 64:
-        return config_table(header, (16, 64, 0, 8, 2))
     if architecture == 90 and one_pass:
         rows = [(64, 128, 1, 8, 3), (64, 64, 1, 4, 3)]
         if head_dim <= 32:  # three small programs a processor hide one another's exponentials
@@ -47,18 +41,16 @@ def key_gradient_candidates(head_dim: int, architecture: int, one_pass: bool) ->
     elif architecture == 90:
         rows = [(64, 64, 0, 4, 3), (64, 64, 1, 4, 3), (64, 128, 1, 8, 3), (32, 128, 1, 8, 3)]
     elif one_pass:
-        rows = [(32, 128, 0, 8, 3), (32, 64, 0, 4, 2)]
+        rows = [(64, 128, 0, 8, 2), (32, 128, 0, 8, 3), (32, 64, 0, 4, 2)]  # the first is FlashAttention-2's
         if head_dim <= 32:
-            rows = [(32, 128, 0, 4, 2), (64, 128, 0, 8, 2), *rows]
+            rows.insert(0, (32, 128, 0, 4, 2))
     else:
         rows = [(32, 64, 0, 4, 3), (32, 128, 0, 8, 3), (16, 64, 0, 4, 3)]
     return config_table(header, *rows)
 
 
-def query_gradient_candidates(head_dim: int, architecture: int) -> list[Config]:
+def query_gradient_candidates(architecture: int) -> list[Config]:
     header = "BLOCK_M BLOCK_N TMA num_warps num_stages"
-    if head_dim > 64:
-        return config_table(header, (64, 32, 0, 4, 2))
     if architecture == 90:
         return config_table(header, (128, 64, 0, 8, 3), (128, 64, 1, 8, 3), (64, 64, 1, 4, 3), (64, 128, 1, 4, 2))
     return config_table(header, (128, 32, 0, 8, 3), (64, 64, 0, 4, 3), (64, 32, 0, 4, 3))
@@ -78,17 +70,6 @@ def _store_bias_gradient(D_BIAS: tensor, PART: constexpr, sums: tensor, tiles: t
     sequence, head, tile = locate(tiles, heads)
     part = (sequence.to(tl.int64) * tiles + tile) * 3 + PART
     tl.store(D_BIAS + (part * heads + head) * sums.shape[0] + tl.arange(0, sums.shape[0]), sums)
-
-
-@triton.jit
-def _scaled(gradient: tensor, QK_SCALE: tensor, first: tensor, left: tensor, CHANNELS: constexpr) -> tensor:
-    """QK_SCALE is [tokens, CHANNELS], and leaves the other channels as they are."""
-    if QK_SCALE is not None:
-        rows = tl.arange(0, gradient.shape[0])
-        columns = tl.arange(0, gradient.shape[1])
-        factors = load_tile(QK_SCALE, first + rows, rows < left, columns, CHANNELS)
-        gradient *= tl.where(columns[None, :] < CHANNELS, factors, 1.0)
-    return gradient
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -144,10 +125,9 @@ def _add_query_gradient(
 @triton.jit(do_not_specialize=VARYING[:2])
 def attention_key_gradient_kernel(
     Q: tensor, K: tensor, V: tensor, D_OUT: tensor, Q_DESC: tensor, D_OUT_DESC: tensor, STATS: tensor,
-    D_Q_SUM: tensor, D_Q_DESC: tensor, D_K: tensor, D_V: tensor, QK_SCALE: tensor, D_BIAS: tensor,
-    cu_queries: tensor, cu_keys: tensor,
+    D_Q_SUM: tensor, D_Q_DESC: tensor, D_K: tensor, D_V: tensor, cu_queries: tensor, cu_keys: tensor,
     q_stride: tensor, kv_stride: tensor, stats_stride: tensor, tiles: tensor, heads: tensor,
-    DIM: constexpr, SCALE: constexpr, CHANNELS: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
+    DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     sequence, head, tile = locate(tiles, heads)
     first_query, queries = span(cu_queries, sequence)
@@ -192,25 +172,20 @@ def attention_key_gradient_kernel(
             _add_query_gradient(D_Q_SUM, tail_d_scores, k_or_zero, first_query + at, queries - at, head, out_stride)
 
     store_masked(D_V, row, left, head, kv_stride, d_v)
-    d_k = _scaled(d_k * SCALE, QK_SCALE, row, left, CHANNELS)
-    store_masked(D_K, row, left, head, kv_stride, d_k)
-    if QK_SCALE is not None:
-        d_k = tl.where(tl.arange(0, BLOCK_N)[:, None] < left, d_k, 0.0)
-        _store_bias_gradient(D_BIAS, 1, tl.sum(d_k, 0), tiles, heads)
+    store_masked(D_K, row, left, head, kv_stride, d_k * SCALE)
 
 
 @triton.jit(do_not_specialize=VARYING[:2])
 def attention_finish_kernel(
-    D_Q_SUM: tensor, D_Q: tensor, QK_SCALE: tensor, D_BIAS: tensor, cu_queries: tensor,
+    D_Q_SUM: tensor, D_Q: tensor, D_BIAS: tensor, cu_queries: tensor,
     q_stride: tensor, tiles: tensor, heads: tensor,
-    DIM: constexpr, SCALE: constexpr, CHANNELS: constexpr, BLOCK_M: constexpr,
+    DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr,
 ) -> None:  # fmt: skip
     sequence, head, tile = locate(tiles, heads)
     first_query, queries = span(cu_queries, sequence)
     row = first_query + tile * BLOCK_M
     left = queries - tile * BLOCK_M
-    d_q = load_masked(D_Q_SUM, row, left, head, heads * DIM, BLOCK_M, DIM)
-    d_q = _scaled(d_q * SCALE, QK_SCALE, row, left, CHANNELS)
+    d_q = load_masked(D_Q_SUM, row, left, head, heads * DIM, BLOCK_M, DIM) * SCALE
     store_masked(D_Q, row, left, head, q_stride, d_q)
     _store_bias_gradient(D_BIAS, 0, tl.sum(d_q, 0), tiles, heads)
 
@@ -228,9 +203,9 @@ def _query_gradient_step(
 @triton.jit(do_not_specialize=VARYING[:2])
 def attention_query_gradient_kernel(
     Q: tensor, K: tensor, V: tensor, D_OUT: tensor, K_DESC: tensor, V_DESC: tensor, STATS: tensor,
-    D_Q: tensor, QK_SCALE: tensor, D_BIAS: tensor, cu_queries: tensor, cu_keys: tensor,
+    D_Q: tensor, D_BIAS: tensor, cu_queries: tensor, cu_keys: tensor,
     q_stride: tensor, kv_stride: tensor, stats_stride: tensor, tiles: tensor, heads: tensor,
-    DIM: constexpr, SCALE: constexpr, CHANNELS: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
+    DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     sequence, head, tile = locate(tiles, heads)
     first_query, queries = span(cu_queries, sequence)
@@ -252,6 +227,6 @@ def attention_query_gradient_kernel(
     for at in tl.range(whole, keys, TAIL, num_stages=1):
         tail_scores, tail_k, tail_v = tail_keys(q, K, V, first_key + at, keys - at, head, kv_stride)
         d_q = _query_gradient_step(tail_scores, tail_k, tail_v, d_out, lse, delta, d_q, SCALE)
-    d_q = _scaled(d_q * SCALE, QK_SCALE, row, left, CHANNELS)
+    d_q *= SCALE
     store_masked(D_Q, row, left, head, q_stride, d_q)
     _store_bias_gradient(D_BIAS, 0, tl.sum(d_q, 0), tiles, heads)

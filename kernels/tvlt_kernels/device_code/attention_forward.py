@@ -27,54 +27,25 @@ SAMPLED_KEYS = tl.constexpr(16)
 ONES = tl.constexpr(8)  # the narrowest product
 # The shift is one of the row's own scores, so a row's sum is at least 1, and only overflow can spoil it.
 LARGEST_SAFE = tl.constexpr(2.0**120)
-ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a float32's nearest integer in its lowest bits
 
 
 def forward_candidates(head_dim: int, architecture: int, tma: int) -> list[Config]:
-    """`tma` is the default's, where the card has TMA. With SUM_BY_DOT the tensor cores add up the rows.
-
-    POLY eighths of the exponentials are polynomials. That can help only small heads on Hopper, where the unit for
-    special functions is slower than the tensor cores.
-    """
-    if head_dim > 64:
-        rows = [(64, 32, 0, 1, 0, 4, 2)]
-    elif architecture == 90:
-        rows = [(128, 64, tma, 1, 0, 8, 3), (128, 64, 1 - tma, 1, 0, 8, 3), (128, 64, 1, 1, 0, 4, 3)]
-        rows += [(64, 64, 1, 1, 0, 4, 3), (64, 128, 1, 1, 0, 4, 3), (128, 128, 1, 1, 0, 8, 3)]
-        if head_dim <= 32:
-            rows += [(128, 64, 1, 1, 1, 8, 3), (128, 64, 1, 1, 2, 4, 3), (64, 128, 1, 1, 1, 4, 3)]
-            rows += [(64, 128, 1, 1, 2, 4, 3)]
+    """`tma` is the default's, where the GPU has TMA. With SUM_BY_DOT the tensor cores add up the rows."""
+    if architecture == 90:
+        rows = [(128, 64, tma, 1, 8, 3), (128, 64, 1 - tma, 1, 8, 3), (128, 64, 1, 1, 4, 3)]
+        rows += [(64, 64, 1, 1, 4, 3), (64, 128, 1, 1, 4, 3), (128, 128, 1, 1, 8, 3)]
+        if head_dim == 64 and tma:
+            rows.insert(0, (128, 128, 1, 0, 4, 3))  # the tile of inductor's flex attention
     else:
-        rows = [(128, 32, 0, 0, 0, 4, 3), (64, 64, 0, 1, 0, 4, 3), (128, 64, 0, 1, 0, 8, 3)]
-        if head_dim <= 32:
-            rows = [(128, 32, 0, 1, 0, 4, 3), *rows]
-    return config_table("BLOCK_M BLOCK_N TMA SUM_BY_DOT POLY num_warps num_stages", *rows)
-
-
-@triton.jit
-def _polynomial_exp2(x: tensor) -> tensor:
-    """Within 1.1e-4 of it, a fortieth of bf16's rounding. Past 127, and on NaN, it is above LARGEST_SAFE."""
-    x = tl.maximum(tl.where(x < 127.0, x, 127.0), -126.0)
-    whole = x + ROUNDER
-    fraction = x - (whole - ROUNDER)
-    power = 1.0 + fraction * (0.69328289 + fraction * (0.24221098 + fraction * 0.05500910))
-    return (power.to(tl.int32, bitcast=True) + (whole.to(tl.int32, bitcast=True) << 23)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _exp2(x: tensor, POLY: constexpr) -> tensor:
-    p = tl.exp2(x)
-    if POLY:
-        # A group of 8 columns has registers of its own, so the compiler keeps only the form that is picked.
-        groups = tl.arange(0, x.shape[1])[None, :] // 8
-        p = tl.where(groups % 8 < POLY, _polynomial_exp2(x), p)
-    return p
+        rows = [(128, 32, 0, 0, 4, 3), (64, 64, 0, 1, 4, 3), (128, 64, 0, 1, 8, 3)]
+        rows.insert(0, (128, 64, 0, 1, 4, 3) if head_dim == 64 else (128, 32, 0, 1, 4, 3))  # the first is inductor's too
+    return config_table("BLOCK_M BLOCK_N TMA SUM_BY_DOT num_warps num_stages", *rows)
 
 
 @triton.jit
 def _softmax_step(
     scores: tensor, v: tensor, acc: tensor, row_max: tensor, row_sum: tensor,
-    SCALE: constexpr, ONLINE: constexpr, POLY: constexpr,
+    SCALE: constexpr, ONLINE: constexpr,
 ) -> tuple:  # fmt: skip
     if ONLINE:
         new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
@@ -82,7 +53,7 @@ def _softmax_step(
         acc *= alpha
         row_sum *= alpha
         row_max = new_max
-    p = _exp2(scores * (SCALE * LOG2_E) - row_max[:, None], 0 if ONLINE else POLY)
+    p = tl.exp2(scores * (SCALE * LOG2_E) - row_max[:, None])
     rounded = p.to(v.dtype)
     acc = tl.dot(rounded, v, acc)
     # The largest weight need not be exactly 1, so its rounding cancels only if the sum is of rounded weights too.
@@ -99,17 +70,17 @@ def _softmax_step(
 def _attend(
     q: tensor, row_max: tensor, K: tensor, V: tensor, K_DESC: tensor, V_DESC: tensor,
     first_key: tensor, keys: tensor, head: tensor, stride: tensor,
-    SCALE: constexpr, BLOCK_N: constexpr, ONLINE: constexpr, SUM_BY_DOT: constexpr, POLY: constexpr,
+    SCALE: constexpr, BLOCK_N: constexpr, ONLINE: constexpr, SUM_BY_DOT: constexpr,
 ) -> tuple:  # fmt: skip
     acc = tl.zeros(q.shape, tl.float32)
     row_sum = tl.zeros((q.shape[0], ONES if SUM_BY_DOT else 1), tl.float32)
     whole = keys - keys % BLOCK_N
     for at in range(0, whole, BLOCK_N):
         scores, _k, v = whole_keys(q, K, V, K_DESC, V_DESC, first_key + at, head, stride, BLOCK_N)
-        acc, row_max, row_sum = _softmax_step(scores, v, acc, row_max, row_sum, SCALE, ONLINE, POLY)
+        acc, row_max, row_sum = _softmax_step(scores, v, acc, row_max, row_sum, SCALE, ONLINE)
     for at in tl.range(whole, keys, TAIL, num_stages=1):
         tail_scores, _tail_k, tail_v = tail_keys(q, K, V, first_key + at, keys - at, head, stride)
-        acc, row_max, row_sum = _softmax_step(tail_scores, tail_v, acc, row_max, row_sum, SCALE, ONLINE, 0)
+        acc, row_max, row_sum = _softmax_step(tail_scores, tail_v, acc, row_max, row_sum, SCALE, ONLINE)
     return acc, row_max, tl.sum(row_sum, 1) / row_sum.shape[1]  # its columns are all alike
 
 
@@ -126,7 +97,7 @@ def attention_forward_kernel(
     Q: tensor, K: tensor, V: tensor, K_DESC: tensor, V_DESC: tensor, OUT: tensor, LSE: tensor,
     cu_queries: tensor, cu_keys: tensor, q_stride: tensor, kv_stride: tensor,
     tiles: tensor, heads: tensor, total_queries: tensor,
-    DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, SUM_BY_DOT: constexpr, POLY: constexpr,
+    DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, SUM_BY_DOT: constexpr,
 ) -> None:  # fmt: skip
     sequence, head, tile = locate(tiles, heads)
     first_query, queries = span(cu_queries, sequence)
@@ -139,13 +110,15 @@ def attention_forward_kernel(
     IS_FP16: constexpr = q.dtype == tl.float16
     shift = _sampled_max(q, K, first_key, keys, head, kv_stride) * (SCALE * LOG2_E)
     acc, row_max, row_sum = _attend(
-        q, shift, K, V, K_DESC, V_DESC, first_key, keys, head, kv_stride, SCALE, BLOCK_N, IS_FP16, SUM_BY_DOT, POLY
+        q, shift, K, V, K_DESC, V_DESC, first_key, keys, head, kv_stride, SCALE, BLOCK_N, IS_FP16, SUM_BY_DOT
     )
-    if not IS_FP16:  # noqa: SIM102 (one test is made when compiling, the other when running)
-        if tl.max(tl.maximum(row_sum, tl.max(tl.abs(acc), 1))) > LARGEST_SAFE:
+    if not IS_FP16:
+        # Overflows of both signs leave NaN, which a sum passes on and a maximum would drop.
+        is_safe = tl.sum(row_sum + tl.sum(tl.abs(acc), 1)) <= LARGEST_SAFE
+        if not is_safe:
             # In small tiles, so that this rare path does not set the kernel's registers.
             acc, row_max, row_sum = _attend(
-                q, shift, K, V, None, None, first_key, keys, head, kv_stride, SCALE, TAIL, True, False, 0
+                q, shift, K, V, None, None, first_key, keys, head, kv_stride, SCALE, TAIL, True, False
             )
     row_sum = tl.where(keys > 0, row_sum, 1.0)  # queries with nothing to attend to get zeros
     store_masked(OUT, row, left, head, heads * DIM, acc * (1.0 / row_sum)[:, None])

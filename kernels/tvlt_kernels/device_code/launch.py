@@ -2,14 +2,18 @@
 
 import functools
 import json
+import os
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.torch_version import TorchVersion
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..backend.op import Config
+from ..backend.requirements import architecture
 
 
 @functools.cache
@@ -21,10 +25,29 @@ def is_traced(tensor: Tensor) -> bool:
     return tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor))
 
 
+def use_safe_assembler(architecture: int) -> None:
+    """On Hopper, make Triton assemble with the newer of its two ptxas, for the rest of this process.
+
+    Before 13.3, ptxas can corrupt a product that is in flight (triton-lang/triton#9433). The newer one's binaries
+    need a driver for CUDA 13, which a torch that was built for CUDA 13 needs too.
+    """
+    if architecture != 90 or "TRITON_PTXAS_PATH" in os.environ or TorchVersion(torch.version.cuda or "0") < "13":
+        return
+    newer = triton.knobs.nvidia.ptxas_blackwell
+    if TorchVersion(newer.version) >= "13.3":
+        triton.knobs.nvidia.ptxas = newer.path
+
+
+@functools.cache
+def _set_up(device: torch.device) -> None:
+    use_safe_assembler(architecture(device))
+
+
 def launch(kernel: Any, programs: int, first: Tensor, /, *others: object, **constants: object) -> None:
     """Run a Triton kernel on `first`'s device and that device's current stream."""
     if is_traced(first) or programs == 0:
         return
+    _set_up(first.device)
     # The kernels' instruction counts rest on fused multiply-adds, which are not every Triton's default.
     with torch.cuda.device_of(first):
         kernel[(programs,)](first, *others, enable_fp_fusion=True, **constants)

@@ -31,9 +31,10 @@ def fused_candidates(variant: Variant, architecture: int) -> Candidates:
         if variant[0] < 512:  # below this width, tiles of 128 rows on 4 warps spill
             forward.insert(0, (64, 128, 32, 1, 0, 0, 4, 3))
             backward.reverse()
+    prefetch = {"PREFETCH": int(architecture != 86)}  # whose 6 MB of L2 would lose the tile before it is used
     return {
         "forward": config_table(HEADER, *forward, EPILOGUE_ALONE[0]),
-        "backward": config_table(HEADER, *backward, EPILOGUE_ALONE[0]),
+        "backward": [config | prefetch for config in config_table(HEADER, *backward, EPILOGUE_ALONE[0])],
     }
 
 
@@ -144,6 +145,7 @@ def mlp_backward_kernel(
     D_OUT_DESC: tensor, WEIGHT_DESC: tensor, PRE_DESC: tensor, D_PRE_DESC: tensor, POST_DESC: tensor, tokens: tensor,
     WIDTH: constexpr, HIDDEN: constexpr, ACTIVATION: constexpr,
     BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, PARTS: constexpr, PERSISTENT: constexpr,
+    PREFETCH: constexpr,
 ) -> None:  # fmt: skip
     """D_PRE = (D_OUT @ WEIGHT) * slope(PRE), with its column sums for each tile, and POST = activation(PRE)."""
     ACROSS: constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N
@@ -152,7 +154,8 @@ def mlp_backward_kernel(
     for tile in tl.range(first_tile, end, tl.num_programs(0) if PERSISTENT else 1, flatten=PERSISTENT):
         row = tile // ACROSS * BLOCK_M
         column = tile % ACROSS * BLOCK_N
-        prefetch_tile(PRE, row, column, tokens, HIDDEN, BLOCK_M, BLOCK_N)  # the epilogue would wait for memory
+        if PREFETCH:  # or the epilogue would wait for memory
+            prefetch_tile(PRE, row, column, tokens, HIDDEN, BLOCK_M, BLOCK_N)
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for at in range(0, WIDTH, BLOCK_K):
             d_out = _load(D_OUT, D_OUT_DESC, row, at, tokens, WIDTH, BLOCK_M, BLOCK_K)

@@ -2,21 +2,22 @@
 
 from typing import Any
 
+import triton
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ..backend import requirements
 from ..backend.choice import choose, run
 from ..backend.op import Backend, Op, Problem, define
 from ..device_code import attention as kernels
-from ..device_code.registration import is_untransformed
 from ..tensors import FLOATS, INTEGERS, check_tensor, compute_dtype
 from . import attention_variants as variants
 from .attention_libraries import LIBRARIES, needs_any_order
-from .attention_reference import reference, scale_
+from .attention_reference import reference
 from .linear import linear
 from .packing import checked_packing
 
-KERNEL_HEAD_SIZES = (16, 32, 64, 128)
+KERNEL_HEAD_SIZES = (16, 32, 64)
 
 
 def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int, qk_scale: Tensor | None = None) -> Tensor:
@@ -30,9 +31,10 @@ def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int, qk_scale: Tensor | 
     qkv = qkv.to(compute_dtype(qkv))
     if qk_scale is not None:
         _check_scale(qk_scale, qkv, qkv.shape[3])
-        qkv = scale_(qkv.clone(), qk_scale)
+        qkv = qkv.clone()
+        qkv[:, :2, :, : qk_scale.shape[1]].mul_(qk_scale[:, None, None])
     variant = variants.variant_of(qkv.shape[0], qkv.shape[3], cu_seqlens.shape[0] - 1, max_len, None)
-    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None, None)
+    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None)
 
 
 def qkv_attention(
@@ -46,8 +48,7 @@ def qkv_attention(
 ) -> Tensor:
     """`attention` on the output of a linear layer, whose `weight` is [3 * heads * dim, width].
 
-    Our backward kernels sum that layer's bias gradient and apply `qk_scale` on the way, which spares two passes over
-    the QKV's gradient.
+    Our backward kernels sum that layer's bias gradient on the way, which spares a pass over the QKV's gradient.
     """
     check_tensor("x", x, ("tokens", "width"))
     check_tensor("weight", weight, ("3 * heads * dim", x.shape[1]), device=x.device)
@@ -55,11 +56,10 @@ def qkv_attention(
         raise ValueError(f"weight's {weight.shape[0]} rows are not queries, keys and values for {heads} heads")
     head_dim = weight.shape[0] // (3 * heads)
     qkv_shape = 3, heads, head_dim
-    is_scaled = qk_scale is not None
-    if is_scaled and not is_untransformed(x):  # a tracer must see every write
+    if qk_scale is not None:
         return attention(linear(x, weight, bias).unflatten(1, qkv_shape), cu_seqlens, max_len, qk_scale)
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, x)
-    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None, is_scaled)
+    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None)
     backend, _configs = choose(OP, variant, x.device, compute_dtype(x))
     if bias is not None and OP.backend(backend).route == "kernel":
         qkv = linear(x, weight, bias.detach())
@@ -67,10 +67,7 @@ def qkv_attention(
     else:
         qkv = linear(x, weight, bias)
         qkv_bias = None
-    if qk_scale is not None:
-        _check_scale(qk_scale, x, head_dim)
-        scale_(qkv.detach().unflatten(1, qkv_shape), qk_scale)  # unseen by autograd, which would copy the whole QKV
-    arguments = qkv.unflatten(1, qkv_shape), None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias, qk_scale
+    arguments = qkv.unflatten(1, qkv_shape), None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias
     return run(OP, variant, qkv.device, qkv.dtype, *arguments)
 
 
@@ -93,7 +90,7 @@ def subset_attention(
     cu_queries = checked_packing("cu_queries", cu_queries, "max_queries", max_queries, queries)
     dtype = compute_dtype(kv)
     variant = variants.variant_of(kv.shape[0], kv.shape[3], cu_seqlens.shape[0] - 1, max_len, max_queries)
-    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None, None
+    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None
     return run(OP, variant, kv.device, dtype, *arguments)
 
 
@@ -105,13 +102,22 @@ def _needs_head_size(problem: Problem) -> str | None:
     return None if problem.variant[0] in KERNEL_HEAD_SIZES else f"it takes head sizes {KERNEL_HEAD_SIZES}"
 
 
+def _needs_coalesced_atomics(problem: Problem) -> str | None:
+    """The one-pass backward adds up the queries' gradient by atomics, except on Hopper (triton-lang/triton#10059)."""
+    uses_atomics = problem.device.type == "cuda" and requirements.architecture(problem.device) != 90
+    if uses_atomics and TorchVersion(triton.__version__) < "3.8":
+        return "its atomics are uncoalesced before Triton 3.8"
+    return None
+
+
 _REQUIREMENTS = (*requirements.TRITON_DOT, _needs_head_size)
+_ONE_PASS_REQUIREMENTS = (*_REQUIREMENTS, needs_any_order, _needs_coalesced_atomics)
 OP = define(
     Op(
         "attention",
         reference,
         (
-            Backend("triton", "kernel", _kernel, (*_REQUIREMENTS, needs_any_order), kernels.one_pass_candidates),
+            Backend("triton", "kernel", _kernel, _ONE_PASS_REQUIREMENTS, kernels.one_pass_candidates),
             Backend("triton-two-pass", "kernel", _kernel, _REQUIREMENTS, kernels.two_pass_candidates),
             *LIBRARIES,
         ),

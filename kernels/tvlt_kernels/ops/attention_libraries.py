@@ -98,11 +98,11 @@ def needs_any_order(problem: Problem) -> str | None:
 def _backend(name: str, attend: Callable[..., Tensor], *own_requirements: Requirement) -> Backend:
     def run(
         packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
-        qkv_bias: Tensor | None, qk_scale: Tensor | None,
+        qkv_bias: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        q, k, v = parts(packed, queries, qkv_bias, qk_scale)
+        q, k, v = parts(packed, queries, qkv_bias)
         if q.shape[0] == 0 or k.shape[0] == 0:
-            return reference(packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, qk_scale)
+            return reference(packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias)
         return attend(q, k, v, cu_queries, cu_keys, max_queries, max_keys)
 
     return Backend(name, "library", run, (requirements.needs_gpu, requirements.needs_half, *own_requirements))

@@ -17,43 +17,32 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def scale_(qkv: Tensor, qk_scale: Tensor) -> Tensor:
-    """Multiply the first channels of the queries and keys in place."""
-    qkv[:, :2, :, : qk_scale.shape[1]].mul_(qk_scale[:, None, None])
-    return qkv
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, qk_scale: Tensor) -> Tensor:
-        ctx.save_for_backward(qk_scale)
-        return qkv.detach()
+class _BiasGradient(torch.autograd.Function):
+    """Gives a bias that is already in `packed` its gradient, at the cost that its own linear layer would have."""
 
     @staticmethod
-    def backward(ctx: Any, d_qkv: Tensor) -> tuple[Tensor, None]:
-        return scale_(d_qkv, *ctx.saved_tensors), None  # `unbind` has just made this gradient
+    def forward(ctx: Any, packed: Tensor, bias: Tensor) -> Tensor:
+        ctx.dtype = bias.dtype
+        return packed.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_packed: Tensor) -> tuple[Tensor, Tensor]:
+        return d_packed, d_packed.flatten(1).sum(0, dtype=ctx.dtype)
 
 
-def parts(
-    packed: Tensor, queries: Tensor | None, qkv_bias: Tensor | None, qk_scale: Tensor | None
-) -> tuple[Tensor, ...]:
-    """The queries, keys and values.
-
-    A `qkv_bias` has already been added to `packed`, and then a `qk_scale` applied. They shape only the gradients.
-    """
+def parts(packed: Tensor, queries: Tensor | None, qkv_bias: Tensor | None) -> tuple[Tensor, ...]:
+    """Split into queries, keys and values. A `qkv_bias` has already been added, and only needs its gradient."""
     if qkv_bias is not None:
-        packed = packed + (qkv_bias - qkv_bias.detach()).view(packed.shape[1:]).to(packed.dtype)
-    if qk_scale is not None:
-        packed = _ScaleGradient.apply(packed, qk_scale)
+        packed = _BiasGradient.apply(packed, qkv_bias)
     # Unbound, not indexed, so that autograd stacks the three gradients instead of adding padded copies.
     return packed.unbind(1) if queries is None else (queries, *packed.unbind(1))
 
 
 def reference(
     packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
-    qkv_bias: Tensor | None, qk_scale: Tensor | None,
+    qkv_bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    q, k, v = parts(packed, queries, qkv_bias, qk_scale)
+    q, k, v = parts(packed, queries, qkv_bias)
     if torch.compiler.is_exporting():
         return _padded(q, k, v, cu_keys.long(), cu_queries.long(), max_keys, max_queries)
     attend = _opaque if torch.compiler.is_compiling() else _each_sequence

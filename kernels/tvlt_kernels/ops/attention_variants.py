@@ -17,7 +17,6 @@ class AttentionVariant(NamedTuple):
     length: str  # a key of TYPICAL_LENGTHS
     packing: str  # "even" or "ragged" for self-attention; "subset" or "cls" for many or few separate queries
     order: str = "any"  # "fixed" where gradients must be summed in the same order every time
-    qk: str = "plain"  # "scaled" with a `qk_scale`
 
 
 BASE_VARIANTS = tuple(
@@ -32,11 +31,7 @@ BASE_VARIANTS = tuple(
         (32, "long", "subset"),
     ]
 )
-OTHER_VARIANTS = (
-    AttentionVariant(64, "short", "even", qk="scaled"),  # RESERVE
-    AttentionVariant(16, "short", "ragged"),
-    AttentionVariant(128, "short", "ragged"),
-)
+OTHER_VARIANTS = (AttentionVariant(16, "short", "ragged"),)
 
 
 def is_even(tokens: int, sequences: int, max_len: int) -> bool:
@@ -48,20 +43,17 @@ def is_even(tokens: int, sequences: int, max_len: int) -> bool:
     return sequences > 1 and tokens == sequences * max_len and max_len % 128 != 64
 
 
-def variant_of(
-    tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None, is_scaled: bool = False
-) -> Variant:
+def variant_of(tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None) -> Variant:
     """`max_queries` is None for self-attention."""
     order = "fixed" if torch.are_deterministic_algorithms_enabled() else "any"
-    qk = "scaled" if is_scaled else "plain"
     if torch.compiler.is_exporting():  # comparing a dynamic size would tie the export to the outcome
-        return head_dim, "long", "ragged" if max_queries is None else "subset", order, qk
+        return head_dim, "long", "ragged" if max_queries is None else "subset", order
     length = "long" if max_keys > 1024 else "medium" if max_keys > 256 else "short"
     if max_queries is None:
         packing = "even" if is_even(tokens, sequences, max_keys) else "ragged"
     else:
         packing = "cls" if max_queries <= FEW_QUERIES else "subset"
-    return head_dim, length, packing, order, qk
+    return head_dim, length, packing, order
 
 
 def timed_tokens(variant: Variant) -> int:
@@ -69,16 +61,17 @@ def timed_tokens(variant: Variant) -> int:
 
 
 def example(draw: Draw, variant: Variant, tokens: int) -> tuple:
-    head_dim, length, packing, _order, _qk = AttentionVariant(*variant)
+    """Self-attention gets a QKV bias, as in a model: our kernels always sum its gradient, so libraries must too."""
+    head_dim, length, packing, _order = AttentionVariant(*variant)
     longest = TYPICAL_LENGTHS[length]
     if packing == "even":
         longest = max(min(longest, tokens // 2), 1)
-        return _arguments(draw, variant, [longest] * max(tokens // longest, 2))
+        return _arguments(draw, variant, [longest] * max(tokens // longest, 2), has_bias=True)
     is_decoder = head_dim == 32 and length == "long"
     pattern = [1568, 512, 1568, 300] if is_decoder else [longest * share // 100 for share in (80, 100, 86, 93)]
     ends = itertools.accumulate(itertools.cycle([size - draw.seed % 16 for size in pattern]), initial=0)
     bounds = [*itertools.takewhile(lambda end: end < tokens, ends), tokens]
-    return _arguments(draw, variant, [end - start for start, end in itertools.pairwise(bounds)])
+    return _arguments(draw, variant, [end - start for start, end in itertools.pairwise(bounds)], has_bias=True)
 
 
 def hard_examples(draw: Draw, variant: Variant) -> list[tuple]:
@@ -95,10 +88,7 @@ def hard_examples(draw: Draw, variant: Variant) -> list[tuple]:
         queries, keys = _queries_and_keys(negative)
         queries.add_(5)
         keys.sub_(5)
-    if packing not in ("even", "ragged"):
-        return [sharp, negative]
-    *plain, _no_bias, qk_scale = _arguments(draw, variant, lengths)
-    return [sharp, negative, (*plain, draw.leaf(plain[0][0].numel(), dtype=torch.float32), qk_scale)]
+    return [sharp, negative]
 
 
 def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
@@ -106,19 +96,19 @@ def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
     return packed[:, 0] if queries is None else queries, packed[:, -2]
 
 
-def _arguments(draw: Draw, variant: Variant, lengths: list[int]) -> tuple:
-    head_dim, _length, packing, _order, qk = AttentionVariant(*variant)
+def _arguments(draw: Draw, variant: Variant, lengths: list[int], has_bias: bool = False) -> tuple:
+    head_dim, _length, packing, _order = AttentionVariant(*variant)
     heads = {64: 12, 32: 16}.get(head_dim, 4)  # the base encoder's and decoder's
     cu_keys = _bounds(lengths, draw.device)
     longest = max(lengths, default=0)
     if packing in ("even", "ragged"):
         qkv = draw.leaf(sum(lengths), 3, heads, head_dim)
-        qk_scale = draw.normal(sum(lengths), head_dim // 2, dtype=torch.float32) if qk == "scaled" else None
-        return qkv, None, cu_keys, cu_keys, longest, longest, None, qk_scale
+        qkv_bias = draw.leaf(3 * heads * head_dim, dtype=torch.float32) if has_bias else None
+        return qkv, None, cu_keys, cu_keys, longest, longest, qkv_bias
     counts = [1 if packing == "cls" else 3 * length // 4 for length in lengths]
     packed = draw.leaf(sum(lengths), 2, heads, head_dim)
     queries = draw.leaf(sum(counts), heads, head_dim)
-    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None, None
+    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None
 
 
 def _bounds(lengths: list[int], device: torch.device) -> Tensor:
