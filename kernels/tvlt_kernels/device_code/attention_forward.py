@@ -38,7 +38,7 @@ def forward_candidates(head_dim: int, architecture: int, tma: int) -> list[Confi
             rows.insert(0, (128, 128, 1, 0, 4, 3))  # the tile of inductor's flex attention
     else:
         rows = [(128, 32, 0, 0, 4, 3), (64, 64, 0, 1, 4, 3), (128, 64, 0, 1, 8, 3)]
-        rows.insert(0, (128, 64, 0, 1, 4, 3) if head_dim == 64 else (128, 32, 0, 1, 4, 3))  # the first is inductor's too
+        rows.insert(0, (128, 64, 0, 1, 4, 3) if head_dim == 64 else (128, 32, 0, 1, 4, 3))  # likewise, for 64
     return config_table("BLOCK_M BLOCK_N TMA SUM_BY_DOT num_warps num_stages", *rows)
 
 
