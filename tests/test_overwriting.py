@@ -1,4 +1,4 @@
-"""No command replaces an input or someone else's file; each may replace its own earlier output."""
+"""No command replaces an input, nor any other file unless it is given --overwrite."""
 
 import json
 import shutil
@@ -104,41 +104,54 @@ def test_a_tilde_in_out_is_the_home_folder(clips, tmp_path, monkeypatch):
     assert (tmp_path / "home/run/config.json").exists()
 
 
-def test_a_submission_replaces_only_a_submission(runs, clips, tmp_path):
-    data = write_manifest(tmp_path / "in.csv", rows_of(clips)[-2:])
+@pytest.mark.parametrize(
+    ("command", "run", "flag", "name"),
+    [
+        ("eval", "vqa", "--submission", "out.json"),
+        ("predict", "vqa", "--timeline", "out.png"),
+        ("predict", "vqa", "--out", "out.jsonl"),
+        ("embed", "pretrain", "--out", "out.npz"),
+        ("embed", "pretrain", "--out", "out.npy"),
+        ("reconstruct", "pretrain", "--out", "out.png"),
+    ],
+)
+def test_a_file_is_replaced_only_with_overwrite(command, run, flag, name, runs, clips, tmp_path):
+    data = write_manifest(tmp_path / "in.csv", rows_of(clips)[-1:])
+    arguments = command, runs[run], *["--data"] * (command == "eval"), data, *HERE, flag, tmp_path / name
+    cli(*arguments)
+    written = (tmp_path / name).read_bytes()
+    assert_refused(tmp_path, "pass --overwrite", *arguments)
+    (tmp_path / name).write_text("mine")
+    cli(*arguments, "--overwrite")
+    assert (tmp_path / name).read_bytes() == written
+    assert {path.name for path in tmp_path.iterdir()} == {"in.csv", name}
+
+
+def test_an_input_is_never_replaced(runs, clips, tmp_path):
+    data = tmp_path / "in.jsonl"
+    data.write_text(json.dumps(rows_of(clips)[-1]))
     (tmp_path / "link.json").symlink_to(data)
-    (tmp_path / "notes.json").write_text(json.dumps([{"question_id": 1, "answer": "from another model"}]))
-    arguments = "eval", runs["vqa"], "--data", data, *HERE, "--submission"
-    assert_refused(tmp_path, "is one of the inputs", *arguments, data)
-    assert_refused(tmp_path, "is one of the inputs", *arguments, tmp_path / "link.json")
-    assert_refused(tmp_path, "not an earlier output", *arguments, tmp_path / "notes.json")
-    assert_refused(runs["vqa"], "not an earlier output", *arguments, runs["vqa"] / "config.json")
-    for _ in range(2):
-        cli(*arguments, tmp_path / "out.json")
-    assert len(json.loads((tmp_path / "out.json").read_text())) == 2
+    (tmp_path / "pictures").mkdir()
+    still = tmp_path / "pictures/a.png"
+    PIL.Image.fromarray(picture(3)).save(still)
+    vqa = runs["vqa"]
+    for folder, *arguments in [
+        (tmp_path, "eval", vqa, "--data", data, "--submission", data),
+        (tmp_path, "eval", vqa, "--data", data, "--submission", tmp_path / "link.json"),
+        (vqa, "eval", vqa, "--data", data, "--submission", vqa / "config.json"),
+        (tmp_path, "eval", vqa, "--data", still.parent, "--confusion", still),
+        (tmp_path, "predict", vqa, data, "--out", data),
+        (vqa, "predict", vqa, data, "--out", vqa / "metrics.jsonl"),
+        (tmp_path, "predict", vqa, still.parent, "--timeline", still),
+        (tmp_path, "reconstruct", runs["pretrain"], still.parent, "--out", still),
+    ]:
+        assert_refused(folder, "is one of the inputs", *arguments, "--overwrite")
 
 
-def test_a_picture_replaces_only_a_picture_of_ours_that_is_no_input(runs, tmp_path):
-    pictures = tmp_path / "pictures"
-    pictures.mkdir()
-    for path in (pictures / "a.png", tmp_path / "photo.png"):
-        PIL.Image.fromarray(picture(3)).save(path)
-    arguments = "reconstruct", runs["pretrain"], pictures, *HERE, "--out"
-    assert_refused(tmp_path, "is one of the inputs", *arguments, pictures / "a.png")
-    assert_refused(tmp_path, "not an earlier output", *arguments, tmp_path / "photo.png")
-    for _ in range(2):
-        cli(*arguments, tmp_path / "out.png")
-    (tmp_path / "out.png").rename(pictures / "b.png")
-    assert_refused(tmp_path, "is one of the inputs", *arguments, pictures / "b.png")
-
-
-def test_embeddings_replace_only_embeddings_that_we_wrote(runs, clips, tmp_path):
-    arguments = "embed", runs["pretrain"], clips.with_name("000.mp4"), *HERE
-    for name in ("e.npy", "e.npz") * 2:
-        cli(*arguments, "--out", tmp_path / name)
-    assert np.load(tmp_path / "e.npy").tolist() == np.load(tmp_path / "e.npz")["embeddings"].tolist()
-    assert np.array_equal(np.load(tmp_path / "e.npy", mmap_mode="r"), np.load(tmp_path / "e.npy"))
-    np.save(tmp_path / "e.npy", 2 * np.load(tmp_path / "e.npy"))  # the user's own work, in the same shape
-    np.savez(tmp_path / "f.readable.npz", **np.load(tmp_path / "e.npz"))
-    assert_refused(tmp_path, "not an earlier output", *arguments, "--out", tmp_path / "e.npy")
-    assert_refused(tmp_path, "not an earlier output", *arguments, "absent.mp4", "--out", tmp_path / "f.npy")
+def test_the_embeddings_of_the_readable_files_replace_nothing_unasked(runs, clips, tmp_path):
+    (tmp_path / "e.readable.npz").write_text("mine")
+    arguments = "embed", runs["pretrain"], clips.with_name("000.mp4"), "absent.mp4", *HERE, "--out", tmp_path / "e.npy"
+    assert "pass --overwrite" in cli(*arguments, status=1).stderr
+    assert (tmp_path / "e.readable.npz").read_text() == "mine"
+    assert "1 of 2 inputs are done" in cli(*arguments, "--overwrite", status=1).stderr
+    assert len(np.load(tmp_path / "e.readable.npz")["embeddings"]) == 1

@@ -1,10 +1,7 @@
 """What `eval` and `predict` say about each class."""
 
-import PIL.Image
-
 import tvlt_fast
 from tests.inference.support import HERE
-from tests.media.support import picture
 from tests.tasks.support import as_json, rows_of, train, write_manifest
 from tests.test_overwriting import assert_refused
 from tests.train.support import cli, flags
@@ -19,11 +16,9 @@ def test_eval_lists_each_class_and_draws_which_was_taken_for_which(classifier, c
     assert (red["support"], red["precision"]) == (1, 0.5)
 
     arguments = "eval", classifier, "--data", data, *flags(**HERE), "--confusion"
-    for _ in range(2):
-        printed = cli(*arguments, tmp_path / "confusion.png").stdout
+    printed = cli(*arguments, tmp_path / "confusion.png").stdout
     assert ["blue", "3", "1", "0.6667", "0.8"] in [line.split() for line in printed.splitlines()]
-    PIL.Image.fromarray(picture(3)).save(tmp_path / "photo.png")
-    assert_refused(tmp_path, "not an earlier output", *arguments, tmp_path / "photo.png")
+    assert_refused(tmp_path, "pass --overwrite", *arguments, tmp_path / "confusion.png")
 
     (axes,) = tvlt_fast.draw_confusion(tvlt_fast.evaluate(classifier, data, **HERE)).axes
     true = [label.get_text() for label in axes.get_yticklabels()]

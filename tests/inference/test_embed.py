@@ -63,7 +63,8 @@ def test_an_audio_file_has_windows_and_is_a_videos_sound_alone(classifier, tmp_p
     assert [row["end"] for row in of_sound] == [row["end"] for row in of_video]
     assert len(of_sound) == 3
     np.testing.assert_allclose(*([row["embedding"] for row in rows] for rows in (of_sound, of_video)), atol=1e-5)
-    assert tvlt_fast.predict(classifier, sound, **HERE).skipped == [(str(sound), "it has no video stream")]
+    skipped = tvlt_fast.predict(classifier, sound, modality="video", **HERE).skipped
+    assert skipped == [(str(sound), "it has no video stream")]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`predict --windows`, `embed --windows`, the timeline and `search`."""
 
 import json
-import shutil
 
 import numpy as np
 import PIL.Image
@@ -166,16 +165,8 @@ def test_a_submission_that_cannot_be_written_is_an_error(classifier, clips, tmp_
     assert_refused(tmp_path, "no submission to write", "eval", classifier, *options)
 
 
-def test_a_timeline_replaces_only_a_picture_of_ours_that_is_no_input(classifier, clips, tmp_path):
-    PIL.Image.fromarray(picture(3)).save(tmp_path / "photo.png")
-    arguments = "predict", classifier, clips.with_name("000.mp4"), *flags(**HERE), "--timeline"
-    assert_refused(tmp_path, "not an earlier output", *arguments, tmp_path / "photo.png")
-    assert_refused(tmp_path, "up to 16 files, not 33", *arguments, tmp_path / "out.png", clips)
-    for _ in range(2):
-        cli(*arguments, tmp_path / "out.png")
-    (tmp_path / "pictures").mkdir()
-    inside = shutil.copy(tmp_path / "out.png", tmp_path / "pictures")
-    assert_refused(tmp_path, "is one of the inputs", *arguments, inside, tmp_path / "pictures")
+def test_a_timeline_of_too_many_files_is_refused_before_the_work(classifier, clips, tmp_path):
+    assert_refused(tmp_path, "up to 16 files, not 32", "predict", classifier, clips, "--timeline", tmp_path / "a.png")
 
 
 def test_a_timeline_draws_any_tasks_numbers_and_takes_names_as_text(tmp_path):

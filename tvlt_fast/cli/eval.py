@@ -8,7 +8,8 @@ import click
 
 from .. import files, outputs
 from ..inference.evaluate import Scores, evaluate
-from .inference import check_picture_path
+from ..inference.result_files import input_files
+from .inference import overwrite_option, save_figure
 from .options import data_option, given, inference_options, json_option
 from .printing import print_results, print_table, warn_skipped
 
@@ -23,16 +24,22 @@ from .printing import print_results, print_table, warn_skipped
 )
 @click.option("--submission", metavar="FILE", help="where vqa's answers go; by default a new file in RUN")
 @click.option("--confusion", metavar="PNG", help="draw a classifier's confusion matrix")
+@overwrite_option
 @json_option
 @inference_options
 def command(
-    run: str, data: str, split: str | None, submission: str | None, confusion: str | None, as_json: bool, **flags: Any
+    run: str,
+    data: str,
+    split: str | None,
+    submission: str | None,
+    confusion: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Score RUN, or one of its checkpoints, on the task that it was trained for."""
-    if submission:
-        outputs.check_replaceable(Path(submission), outputs.is_submission, [run, data])
-    if confusion:
-        check_picture_path(confusion, "--confusion", [run], [data])
+    answers = outputs.check_output(submission, (), overwrite, input_files(run, data)) if submission else None
+    picture = outputs.check_output(confusion, (".png",), overwrite, input_files(run, data)) if confusion else None
     scores = evaluate(run, data, split, **given(flags))
     if os.environ.get("RANK", "0") != "0":
         return
@@ -41,24 +48,28 @@ def command(
     results |= {"split": scores.split, "training_rows": scores.training_rows}
     try:
         if scores.submission:
-            results["submission"] = _write_submission(scores, run, submission)
+            results["submission"] = _write_submission(scores, run, answers, overwrite)
         elif submission:
             raise click.ClickException(
                 "there is no submission to write: that needs a vqa run, and a question_id column"
             )
-        if confusion:
+        if picture:
             from ..inference.pictures import draw_confusion  # matplotlib is slow to import
 
-            outputs.write_figure(Path(confusion), draw_confusion(scores))
+            save_figure(draw_confusion(scores), picture, overwrite)
     finally:
         _print(results, scores.per_class, as_json)
 
 
-def _write_submission(scores: Scores, run: str, name: str | None) -> str:
-    text = json.dumps(scores.submission)
-    folder = Path(run) if Path(run).is_dir() else Path()
-    path = Path(name or folder / f"submission-{zlib.crc32(text.encode()):08x}.json")
-    outputs.write_submission(path, scores.submission)
+def _write_submission(scores: Scores, run: str, path: Path | None, overwrite: bool) -> str:
+    text = json.dumps(scores.submission).encode()
+    if path is None:
+        folder = Path(run) if Path(run).is_dir() else Path()
+        path = folder / f"submission-{zlib.crc32(text):08x}.json"
+        if path.exists():  # it is named after these very answers
+            return str(path)
+    with outputs.writing(path, overwrite) as file:
+        file.write(text)
     return str(path)
 
 

@@ -1,22 +1,24 @@
 """The flags, and the checks on them, that the commands which use trained weights share."""
 
 import contextlib
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import tvlt_kernels as ops
 
 from .. import outputs
-from ..data.sources.source import open_inputs
 from ..inference.rows import Progress
 from .options import given
 from .printing import progress_bar
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+overwrite_option = click.option("--overwrite", is_flag=True, help="replace an output file that exists")
 windows_option = click.option("--windows", is_flag=True, help="give a row for each window, with its start and end")
 
 
@@ -51,15 +53,6 @@ def showing_progress() -> Iterator[Progress]:
         yield lambda done, remaining: bar.update(task, completed=done, total=done + remaining)
 
 
-def check_picture_path(path: str, flag: str, inputs: Iterable[str], sources: Iterable[str]) -> None:
-    """An earlier picture of ours is an input too if one of the `sources` lists it."""
-    if not path.endswith(".png"):
-        raise click.ClickException(f"{flag} must end in .png")
-    sources = list(sources)
-    outputs.check_replaceable(Path(path), outputs.is_picture, itertools.chain(inputs, sources, _listed(sources)))
-
-
-def _listed(sources: list[str]) -> Iterator[str]:
-    for manifest in open_inputs(sources):
-        for row in range(len(manifest)):
-            yield manifest.segment(row).video
+def save_figure(figure: "Figure", path: Path, overwrite: bool) -> None:
+    with outputs.writing(path, overwrite) as file:
+        figure.savefig(file, format="png", dpi=100)

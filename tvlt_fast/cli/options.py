@@ -106,8 +106,3 @@ def inference_options(command: Any) -> Any:
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def check_suffix(out: str, suffixes: tuple[str, ...]) -> None:
-    if not out.endswith(suffixes):
-        raise click.ClickException(f"--out must end in {' or '.join(suffixes)}")

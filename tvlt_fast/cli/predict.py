@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -7,9 +6,11 @@ import click
 from .. import outputs
 from ..data.sources.source import open_inputs
 from ..inference.predict import TOP_CLASSES, predict
-from .inference import check_picture_path, overrides_of, showing_progress, window_options, windows_option
+from ..inference.result_files import input_files
+from ..inference.results import Record
+from .inference import overrides_of, overwrite_option, save_figure, showing_progress, window_options, windows_option
 from .options import inference_options, json_option
-from .printing import print_results
+from .printing import RowPrinter, warn_skipped
 
 
 @click.command("predict")
@@ -22,25 +23,33 @@ from .printing import print_results
 @windows_option
 @window_options
 @click.option("--timeline", metavar="PNG", help="also draw the windows' answers over time; implies --windows")
+@click.option("--out", metavar="FILE", help="write the rows to a .jsonl file; repeat the command to resume")
+@overwrite_option
 @json_option
 @inference_options
 def command(
     run: str, files: tuple[str, ...], top: int, windows: bool, timeline: str | None, as_json: bool, **flags: Any
 ) -> None:
     """RUN's answer for each of FILES: videos, images, folders or manifests. Exits with 1 if any is unreadable."""
-    if timeline:
-        check_picture_path(timeline, "--timeline", [run], files)
+    if flags["out"] and (timeline or as_json):
+        raise click.UsageError("--out takes all the rows, so it goes with neither --timeline nor --json")
+    picture = timeline and outputs.check_output(timeline, (".png",), flags["overwrite"], input_files(run, files))
+    if picture:
         from ..inference import pictures  # matplotlib is slow to import
 
         sources = {source for manifest in open_inputs(files) for source in manifest.sources.unique()}
         pictures.check_timeline_holds(len(sources))
-    listed = sys.maxsize if timeline else top  # the picture needs every class
-    with showing_progress() as progress:
-        results = predict(
-            run, files, windows=windows or bool(timeline), top=listed, progress=progress, **overrides_of(flags)
-        )
-    rows = [row | {"top": row["top"][:top]} if "top" in row else row for row in results.rows]
-    print_results(rows, results.skipped, as_json)
-    if timeline and results.rows:
-        outputs.write_figure(Path(timeline), pictures.draw_timeline(results.rows))
+    drawn: list[Record] = []
+
+    def report(rows: list[Record]) -> None:
+        printer.print([row | {"top": row["top"][:top]} if "top" in row else row for row in rows])
+        if picture:
+            drawn.extend(rows)
+
+    options = {"windows": True, "top": sys.maxsize} if picture else {"windows": windows, "top": top}
+    with RowPrinter(as_json) as printer, showing_progress() as progress:
+        results = predict(run, files, report=report, progress=progress, **overrides_of(flags | options))
+    warn_skipped(results.skipped)
+    if picture and drawn:
+        save_figure(pictures.draw_timeline(drawn), picture, flags["overwrite"])
     sys.exit(1 if results.skipped else 0)

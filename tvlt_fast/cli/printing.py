@@ -4,9 +4,8 @@ import json
 import logging
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
-import click
 from rich import progress
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -54,20 +53,53 @@ def _text(cell: object) -> str:
 
 def print_results(rows: list[dict[str, Any]], skipped: list[tuple[str, str]], as_json: bool) -> None:
     warn_skipped(skipped)
-    if as_json:
-        click.echo(json.dumps([json_safe(row) for row in rows]))
-    elif rows:
-        columns = dict.fromkeys(name for row in rows for name in row)
-        _print_aligned([[printable(name), *(_text(_cell(name, row.get(name))) for row in rows)] for name in columns])
+    with RowPrinter(as_json) as printer:
+        printer.print(rows)
 
 
-def _print_aligned(columns: list[list[str]]) -> None:
-    """A line a row, never folded. rich would take half a second for each thousand rows."""
-    padded = []
-    for column in columns:
-        width = max(map(cell_len, column))
-        padded.append([set_cell_size(text, width) for text in column])
-    click.echo("\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True)))
+class RowPrinter:
+    """Prints rows as they come: as a table with a line a row, or as one JSON list with an item a line."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._count = 0
+        self._widths: dict[str, int] = {}  # by column; they only grow
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_error: object) -> None:
+        if self._as_json and self._count:
+            print_now("]\n")
+        elif self._as_json and error_type is None:
+            print_now("[]\n")
+
+    def print(self, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            print_now(self._json_items(rows) if self._as_json else self._table_lines(rows))
+            self._count += len(rows)
+
+    def _json_items(self, rows: list[dict[str, Any]]) -> str:
+        """The comma comes first, so that a line is whole before the next is known."""
+        numbered = enumerate(rows, self._count)
+        return "".join(f"{',' if number else '['}{json.dumps(json_safe(row))}\n" for number, row in numbered)
+
+    def _table_lines(self, rows: list[dict[str, Any]]) -> str:
+        """rich would take half a second for each thousand rows."""
+        names = dict.fromkeys([*self._widths, *(name for row in rows for name in row)])
+        has_new_columns = len(names) > len(self._widths)
+        columns = []
+        for name in names:
+            cells = [printable(name)] * has_new_columns + [_text(_cell(name, row.get(name))) for row in rows]
+            self._widths[name] = width = max(self._widths.get(name, 0), *map(cell_len, cells))
+            columns.append([set_cell_size(text, width) for text in cells])
+        return "".join("  ".join(line).rstrip() + "\n" for line in zip(*columns, strict=True))
+
+
+def print_now(text: str) -> None:
+    """Write whole lines to standard output. While a progress bar shows on the same terminal, they go above it."""
+    sys.stdout.write(text)
+    sys.stdout.flush()
 
 
 def _cell(column: str, value: Any) -> object:
@@ -84,5 +116,10 @@ def progress_bar() -> progress.Progress:
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     text = progress.TextColumn("{task.description}", markup=False)
     return progress.Progress(
-        *columns, text, console=messages, disable=not messages.is_terminal, speed_estimate_period=600
+        *columns,
+        text,
+        console=messages,
+        disable=not messages.is_terminal,
+        speed_estimate_period=600,
+        redirect_stdout=sys.stdout.isatty(),  # or results that are piped would end up on the terminal
     )

@@ -1,11 +1,12 @@
-from pathlib import Path
 from typing import Any
 
 import click
+import PIL.Image
 
 from .. import outputs
 from ..inference.reconstruct import reconstruct
-from .inference import check_picture_path
+from ..inference.result_files import input_files
+from .inference import overwrite_option
 from .options import given, inference_options, recipe_options
 
 
@@ -14,9 +15,11 @@ from .options import given, inference_options, recipe_options
 @click.argument("file")
 @click.option("--out", required=True, metavar="PNG")
 @recipe_options("num_frames", "video_mask_ratio", "audio_mask_ratio")
+@overwrite_option
 @inference_options
-def command(weights: str, file: str, out: str, **flags: Any) -> None:
+def command(weights: str, file: str, out: str, overwrite: bool, **flags: Any) -> None:
     """Draw the middle of FILE three times, as frames and as a spectrogram: original, masked and reconstructed."""
-    check_picture_path(out, "--out", [weights], [file])
+    path = outputs.check_output(out, (".png",), overwrite, input_files(weights, file))
     picture = reconstruct(weights, file, **given(flags))
-    outputs.write_picture(Path(out), picture.permute(1, 2, 0).numpy())
+    with outputs.writing(path, overwrite) as png:
+        PIL.Image.fromarray(picture.permute(1, 2, 0).numpy()).save(png, "PNG")

@@ -14,10 +14,12 @@ from ..data.sources.source import open_inputs
 from ..errors import SettingError
 from ..models.patches import FRAME_PATCHES, count_audio_patches
 from ..models.tvlt import Tvlt
+from ..outputs import check_output
 from ..tasks.inputs import embed_clips
 from ..tasks.supervised.scheme import needs_for
 from .loading import Loaded, Source, Weights, load
-from .results import Record, Results, collect, window_reading
+from .result_files import input_files, write_results
+from .results import Job, Record, Report, Results, window_reading
 from .rows import Progress, Rows
 
 POOLS = ("cls", "mean", "video", "audio")
@@ -32,19 +34,26 @@ def embed(
     stride: float | None = None,
     pool: str = "cls",
     modality: str | None = None,
+    out: Source | None = None,
+    overwrite: bool = False,
+    report: Report | None = None,
     progress: Progress | None = None,
     **overrides: Any,
 ) -> Results:
-    """What `tvlt-fast embed` does. Each row has `start`, `end` and its `embedding`, a float32 array.
+    """Embed each of `files`, as `tvlt-fast embed` does. A row has `start`, `end` and `embedding`, a float32 array.
 
     That is the mean over the file's windows; or with `windows`, each window has a row. A window's is the state of
-    [CLS], or by `pool` the mean of all its patches' tokens, of the video's or of the audio's.
+    [CLS], or by `pool` the mean of all its patches' tokens, of the video's or of the audio's. `out`, which may also
+    be .npz or .npy, and `report` are as in `predict`.
     """
     if pool not in POOLS:
         raise SettingError(f"pool must be one of {', '.join(POOLS)}, not {pool!r}")
     if modality not in (None, *MODALITIES):
         raise SettingError(f"modality must be one of {', '.join(MODALITIES)}, not {modality!r}")
     reading = window_reading(windows, stride, progress)
+    path = out and check_output(out, (".npz", ".npy", ".jsonl"), overwrite, input_files(source, files))
+    if path and windows and path.suffix == ".npy":
+        raise SettingError("a .npy file has no room for the windows' files and times; write a .npz")
     loaded = load(source, overrides, encoder_only=True)
     model = loaded.task.model
     is_listening_tvlt = isinstance(model, Tvlt) and model.reads_sound
@@ -61,7 +70,8 @@ def embed(
         for clip, vector in rows.averaged(vectors_of):
             yield clip, {"embedding": vector.numpy()}
 
-    return collect(loaded, open_inputs(files), answers, reading, with_times=True)
+    job = Job(loaded, open_inputs(files), answers, reading, with_times=True)
+    return write_results(job, ["embed", pool], path, overwrite) if path else job.collect(report)
 
 
 def _needs(loaded: Loaded, pool: str, modality: str | None) -> Needs:

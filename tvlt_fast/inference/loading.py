@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +36,18 @@ class Loaded:
     task: Task
     device: torch.device
     untrained: list[str]  # the tensors that the weights lack; none for an object, which may have been trained since
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the answers: a checksum of the weights, and the settings that are not about hardware."""
+        model = self.task.model
+        checksum = 0
+        for tensor in model.state_dict().values():
+            checksum = zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy().data, checksum)
+        identity = {"weights": f"{checksum:08x}", "labels": list(model.labels), "task": self.recipe.task_name}
+        for section in (model.config, self.recipe.clips, self.recipe.task):
+            identity |= dataclasses.asdict(section)
+        return identity | {"precision": self.recipe.training.precision}
 
     def lacks_sound(self, parts: tuple[str, ...]) -> bool:
         """Whether these parts lack their audio tensors, as in ImageNet MAE. Sound would then come out as noise."""

@@ -8,8 +8,10 @@ from typing import Any
 from ..batch import ClipInfo
 from ..data.sources.source import open_inputs
 from ..errors import SettingError, TvltError
+from ..outputs import check_output
 from .loading import Source, Weights, load
-from .results import Record, Results, collect, window_reading
+from .result_files import input_files, write_results
+from .results import Job, Record, Report, Results, window_reading
 from .rows import Progress, Rows
 
 TOP_CLASSES = 3
@@ -25,16 +27,22 @@ def predict(
     windows: bool = False,
     stride: float | None = None,
     top: int = TOP_CLASSES,
+    out: Source | None = None,
+    overwrite: bool = False,
+    report: Report | None = None,
     progress: Progress | None = None,
     **overrides: Any,
 ) -> Results:
-    """What `tvlt-fast predict` does. `audio`, `text` and `choices` go with every file, as a question does.
+    """Answer for each of `files`, as `tvlt-fast predict` does.
 
-    With `windows`, each window has a row, with its `start` and `end`. A classifier's rows list their `top` classes.
+    `audio`, `text` and `choices` go with every file, as a question does. With `windows`, each window has a row, with
+    its `start` and `end`. A classifier's rows list their `top` classes. The rows are returned, unless they go as they
+    come to `out`, a .jsonl file that resumes, or else to `report`, a function that takes a list of them.
     """
     if top < 1:
         raise SettingError(f"top must be 1 or more, not {top}")
     reading = window_reading(windows, stride, progress)
+    path = out and check_output(out, (".jsonl",), overwrite, input_files(run, files))
     loaded = load(run, overrides)
     if choices and loaded.recipe.task_name != "choice":
         raise SettingError(f"{loaded.name} was not trained for multiple choice, so it takes no --choice")
@@ -53,7 +61,8 @@ def predict(
         for clip, answer in loaded.task.predict(rows):
             yield clip, _with_top_classes(answer, top)
 
-    return collect(loaded, manifests, answers, reading, with_times=windows)
+    job = Job(loaded, manifests, answers, reading, with_times=windows)
+    return write_results(job, ["predict", top], path, overwrite) if path else job.collect(report)
 
 
 def _with_top_classes(answer: Record, count: int) -> Record:

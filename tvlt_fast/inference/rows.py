@@ -1,29 +1,35 @@
 """Rows as a task sees them when it scores or predicts: each once, however many ranks share them."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
 from ..batch import Batch, ClipInfo, Needs
 from ..data.loading.loader import load_batches
 from ..data.loading.sampling import share_out
-from ..data.loading.windows import Failure, WindowReader
+from ..data.loading.windows import Failure, WindowBatch, WindowReader
 from ..data.sources.fingerprint import distinct_cells
 from ..data.sources.manifest import Manifest
 from ..data.sources.tables import ROW
 from ..errors import DataError
+from ..media.segment import consecutive_windows
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..recipes.runtime import micro_batch_for
 from ..tasks import Task
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
-PAGE_ROWS = 16_384  # whose means are held until all are known, to be given in the manifest's order
+PAGE_ROWS = 16_384  # whose values a score holds until all are known, to take them in the manifest's order
+NOT_A_NUMBER = "the model's output for it is NaN or infinite"
 
 Progress = Callable[[int, int], None]  # is told how many windows are done, and how many are known to remain
+Skip = tuple[str, str]  # a row or a window that could not be read: its file, and why
 
 
 def check_labels(task: Task, rows: Manifest, training: bool) -> None:
@@ -40,7 +46,9 @@ class Reading:
     each_window: bool = False  # `averaged` then gives every window by itself
     stride: float | None = None  # seconds between the starts of windows
     needs: Needs | None = None  # in place of the task's
-    spread: bool = False  # a few files over all workers. Scores do without, so as not to depend on their number.
+    # For answers rather than a score: rows come as they are finished, an output of NaN is skipped, and a few files
+    # are spread over all workers, which makes the last digits depend on their number.
+    new_files: bool = False
     progress: Progress | None = None
 
 
@@ -56,7 +64,8 @@ class Rows:
     ) -> None:
         self.ranks = ranks
         self.micro_batch = micro_batch_for(recipe, task, ranks.device)
-        self.skipped: list[tuple[str, str]] = []  # for each row or window that could not be read: its file, and why
+        self.failures: dict[int, list[Skip]] = {}  # of `averaged`, by row
+        self._unread: list[Skip] = []  # of `clips`
         self.first_batch: Batch | None = None
         self._done = 0  # windows
         self._settings = recipe.clips
@@ -78,25 +87,79 @@ class Rows:
             device=self.ranks.device,
         )
         for batch in batches:
-            self.skipped += batch.skipped
+            self._unread += batch.skipped
             if batch.clips:
                 batch = batch.to(self.ranks.device)
                 self.first_batch = self.first_batch or batch
                 yield batch
 
+    @property
+    def skipped(self) -> list[Skip]:
+        return self._unread + [skip for row in sorted(self.failures) for skip in self.failures[row]]
+
     def averaged(self, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
         """Each clip's `window` is the span that its value is of."""
         own = range(self._shares[0].start, self._shares[-1].stop) if self._shares else range(0)
         for first in range(0, len(own), PAGE_ROWS):
-            page = own[first : first + PAGE_ROWS]
-            yield from self._singly(page, function) if self._reading.each_window else self._means(page, function)
+            values = self._values(own[first : first + PAGE_ROWS], function)
+            yield from values if self._reading.new_files else sorted(values, key=lambda pair: pair[0].row)
 
-    def _singly(self, rows: range, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
-        failures: list[Failure] = []
-        for clip, value in self._windows(rows, function, failures):
-            yield clip, value.float()
-        for failure in _in_order(failures):
-            self.skipped.append((failure.path, self._when(failure) + failure.reason))
+    def _values(self, rows: range, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
+        """Give each row's values as soon as all its windows have been read."""
+        reading = self._reading
+        reader = WindowReader(
+            self._manifest,
+            self._settings,
+            self._needs,
+            self.micro_batch,
+            stride=reading.stride,
+            spread=reading.new_files,
+        )
+        values: dict[int, list[tuple[ClipInfo, Tensor]]] = collections.defaultdict(list)
+        failures: dict[int, list[Failure]] = collections.defaultdict(list)
+        windows_left: collections.Counter[int] = collections.Counter()
+        pin_memory = self.ranks.device.type == "cuda"
+        with contextlib.closing(reader.batches(rows, self._workers, pin_memory=pin_memory)) as batches:
+            for read in batches:
+                for failure in read.failures:
+                    failures[failure.row].append(failure)
+                for clip, value in self._apply(function, read.batch):
+                    if reading.new_files and not (value < math.inf).all():  # -inf pads a row's choices
+                        path = self._manifest.segment(clip.row).video
+                        failures[clip.row].append(Failure(clip.row, clip.window, path, NOT_A_NUMBER))
+                    else:
+                        values[clip.row].append((clip, value))
+                for row in self._finished_rows(read, windows_left):
+                    yield from self._of_row(row, values.pop(row, []), failures.pop(row, []))
+                self._done += len(read.batch.clips) + len(read.failures)
+                if reading.progress:
+                    reading.progress(self._done, read.remaining + self._shares[-1].stop - rows.stop)
+
+    def _apply(self, function: Callable[[Batch], Tensor], batch: Batch) -> Iterator[tuple[ClipInfo, Tensor]]:
+        if batch.clips:
+            values = function(batch.to(self.ranks.device)).cpu().float()
+            yield from zip(batch.clips, values.reshape(len(values), -1), strict=True)
+
+    def _finished_rows(self, read: WindowBatch, windows_left: collections.Counter[int]) -> list[int]:
+        for row, span in read.put_off.items():
+            windows_left[row] = len(consecutive_windows(*span, self._settings.window_seconds, self._reading.stride))
+        present = [clip.row for clip in read.batch.clips] + [failure.row for failure in read.failures]
+        windows_left.subtract(present)
+        return sorted({row for row in present if windows_left[row] <= 0})
+
+    def _of_row(
+        self, row: int, values: list[tuple[ClipInfo, Tensor]], failures: list[Failure]
+    ) -> list[tuple[ClipInfo, Tensor]]:
+        values = sorted(values, key=lambda pair: pair[0].window)
+        failures = sorted(dict.fromkeys(failures), key=lambda failure: failure.window or ())
+        if self._reading.each_window:
+            if failures:
+                self.failures[row] = [(failure.path, self._when(failure) + failure.reason) for failure in failures]
+            return values
+        if failures:  # not scored on the rest, which may lack what its label is about
+            self.failures[row] = [(failures[0].path, failures[0].reason)]
+            return []
+        return [_mean_by_duration(values)]
 
     def _when(self, failure: Failure) -> str:
         if failure.window is None:
@@ -104,60 +167,16 @@ class Rows:
         start, end = (self._manifest.source_time(failure.row, time) for time in failure.window)
         return f"from {start:.2f} to {end:.2f} s, "
 
-    def _means(self, rows: range, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
-        failures: list[Failure] = []
-        means: dict[int, _Mean] = {}
-        for clip, value in self._windows(rows, function, failures):
-            mean = _Mean.of(clip, value)
-            means[clip.row] = means[clip.row].plus(mean) if clip.row in means else mean
-        first_failures = {failure.row: failure for failure in reversed(_in_order(failures))}
-        for row in rows:
-            if row in first_failures:  # not scored on the rest, which may lack what its label is about
-                self.skipped.append((first_failures[row].path, first_failures[row].reason))
-            else:
-                yield means[row].clip, means[row].value.float()
 
-    def _windows(
-        self, rows: range, function: Callable[[Batch], Tensor], failures: list[Failure]
-    ) -> Iterator[tuple[ClipInfo, Tensor]]:
-        """Adds what cannot be read to `failures`."""
-        reading = self._reading
-        device = self.ranks.device
-        reader = WindowReader(
-            self._manifest, self._settings, self._needs, self.micro_batch, stride=reading.stride, spread=reading.spread
-        )
-        with contextlib.closing(reader.batches(rows, self._workers, pin_memory=device.type == "cuda")) as batches:
-            for read in batches:
-                failures += read.failures
-                if read.batch.clips:
-                    values = function(read.batch.to(device)).cpu()
-                    yield from zip(read.batch.clips, values.reshape(len(values), -1), strict=True)
-                self._done += len(read.batch.clips) + len(read.failures)
-                if reading.progress:
-                    reading.progress(self._done, read.remaining + self._shares[-1].stop - rows.stop)
-
-
-def _in_order(failures: list[Failure]) -> list[Failure]:
-    return sorted(dict.fromkeys(failures), key=lambda failure: (failure.row, failure.window or ()))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Mean:
-    """Over some of a row's windows, in any order, weighted by duration."""
-
-    clip: ClipInfo  # with a window that spans them all
-    seconds: float
-    value: Tensor
-
-    @classmethod
-    def of(cls, clip: ClipInfo, value: Tensor) -> "_Mean":
-        start, end = clip.window
-        return cls(clip, end - start, value.double())
-
-    def plus(self, other: "_Mean") -> "_Mean":
-        seconds = self.seconds + other.seconds
-        size = min(len(self.value), len(other.value))  # a batch pads its rows' choices to its own most
-        value = (self.seconds * self.value[:size] + other.seconds * other.value[:size]) / seconds
-        edges = *self.clip.window, *other.clip.window
-        first = min(self.clip, other.clip, key=lambda clip: clip.window)
-        return _Mean(dataclasses.replace(first, window=(min(edges), max(edges))), seconds, value)
+def _mean_by_duration(windows: list[tuple[ClipInfo, Tensor]]) -> tuple[ClipInfo, Tensor]:
+    """Average a row's windows, which are in order of time, into one that spans them all."""
+    if len(windows) == 1:
+        return windows[0]
+    clips, values = zip(*windows, strict=True)
+    size = min(map(len, values))  # a batch pads its rows' choices to its own most
+    seconds = [clip.window[1] - clip.window[0] for clip in clips]
+    total = torch.zeros(size, dtype=torch.float64)
+    for weight, value in zip(seconds, values, strict=True):
+        total += weight * value[:size].double()
+    span = clips[0].window[0], clips[-1].window[1]
+    return dataclasses.replace(clips[0], window=span), (total / sum(seconds)).float()

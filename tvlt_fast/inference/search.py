@@ -14,7 +14,7 @@ from ..data.sources.source import open_source
 from ..errors import DataError, SettingError, WeightsError
 from ..media.clip import load_central_waveform
 from .loading import Loaded, Source, Weights, load
-from .results import Record, Results, collect, window_reading
+from .results import Job, Record, Results, window_reading
 from .rows import FRAMES_ONLY, Progress, Rows
 
 TOUCHING = 1e-3  # seconds by which two moments may overlap through rounding
@@ -53,7 +53,7 @@ def search(
         for clip, score in rows.averaged(lambda batch: ranker.search(tokens, batch)):
             yield clip, {"score": score.item()}
 
-    results = collect(loaded, [open_source(data)], scores, reading, with_times=True)
+    results = Job(loaded, [open_source(data)], scores, reading, with_times=True).collect()
     return dataclasses.replace(results, rows=best_moments(results.rows, top, per_file or top))
 
 
