@@ -13,7 +13,8 @@ import torch
 
 from ..tensors import assume_constant_result
 from .cache import cache_folder, remembered
-from .op import OPS, Op, Problem, Variant
+from .cpu import checked_on_cpu
+from .op import CPU_OPS, OPS, Op, Problem, Variant
 from .requirements import architecture, needs_gpu
 from .tables import shipped_configs
 from .trial import Choice, Trial, TrialInterrupted, refusals
@@ -59,7 +60,7 @@ def recorded_choices() -> Iterator[dict[str, Choice]]:
 def backend_choices() -> dict[str, Choice]:
     """The back end of every op that has run in this process under the current `use_backend`, with the reason."""
     return {
-        f"{OPS[name].label(problem.variant, problem.dtype)} on {problem.device}": choice
+        f"{(OPS | CPU_OPS)[name].label(problem.variant, problem.dtype)} on {problem.device}": choice
         for (name, problem, wanted), (choice, _configs) in _choices.items()
         if wanted == _wanted
     }
@@ -82,6 +83,8 @@ def choose(op: Op, variant: Sequence[Any], device: torch.device, dtype: torch.dt
 
 def tried(op: Op, problem: Problem, refresh: bool = False, tune: bool = False) -> Choice:
     """The outcome of the trial on this card, from disk unless `refresh`; or why there can be no trial."""
+    if op.name in CPU_OPS:
+        return checked_on_cpu(op, problem)
     if needs_gpu(problem):
         return Choice("reference", "reference", "the kernels need an NVIDIA GPU of sm_80 or later")
     label = op.label(problem.variant, problem.dtype)
@@ -114,7 +117,7 @@ def tried(op: Op, problem: Problem, refresh: bool = False, tune: bool = False) -
 
 
 def _checked(wanted: str) -> str:
-    names = sorted({backend.name for op in OPS.values() for backend in op.backends})
+    names = sorted({backend.name for op in (OPS | CPU_OPS).values() for backend in op.backends})
     allowed = ["auto", "kernel", "library", "reference", *names]
     if wanted not in allowed:
         raise ValueError(f"the back end (TVLT_BACKEND) must be one of {', '.join(allowed)}, not {wanted!r}")
@@ -158,7 +161,7 @@ def _chosen(name: str, variant: Variant, device: torch.device, dtype: torch.dtyp
     problem = Problem(variant, device, dtype)
     key = name, problem, wanted
     if key not in _choices:
-        op = OPS[name]
+        op = (OPS | CPU_OPS)[name]
         choice = _decide(op, problem, wanted)
         if choice.backend in choice.scores:
             configs = choice.scores[choice.backend].configs

@@ -112,10 +112,16 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+CPU_OPS: dict[str, Op] = {}  # for inference on a CPU, each with one kernel; see cpu.py
 
 
 def define(op: Op) -> Op:
     OPS[op.name] = op
+    return op
+
+
+def define_for_cpu(op: Op) -> Op:
+    CPU_OPS[op.name] = op
     return op
 
 
