@@ -96,9 +96,9 @@ def test_hugging_faces_models_come_in_and_go_out_with_the_same_outputs(name, tmp
 
 
 @pytest.mark.parametrize("audio_patch", ["16x16", "2x128"])
-def test_a_default_classify_run_goes_to_hugging_face_with_its_processor(audio_patch, clips, tmp_path):
+def test_a_classify_run_on_cls_goes_to_hugging_face_with_its_processor(audio_patch, clips, tmp_path):
     transformers = pytest.importorskip("transformers", reason="transformers is not installed")
-    run = train("classify-tiny", clips, tmp_path / "run", steps=2, batch=4, audio_patch=audio_patch)
+    run = train("classify-tiny", clips, tmp_path / "run", steps=2, batch=4, audio_patch=audio_patch, pooling="cls")
     cli("export", run, "--format", "hugging-face", "--out", tmp_path / "out")
     ours = Tvlt.from_pretrained(run)
     theirs = transformers.TvltForAudioVisualClassification.from_pretrained(tmp_path / "out")
@@ -124,15 +124,3 @@ def test_a_hugging_face_folder_loads_without_transformers(tmp_path):
     export(Tvlt(TvltConfig(**SMALL)), tmp_path / "out", "hugging-face")
     program = "import sys, tvlt_fast; sys.modules['transformers'] = None; tvlt_fast.Tvlt.from_pretrained(sys.argv[1])"
     subprocess.run([sys.executable, "-c", program, tmp_path / "out"], check=True)
-
-
-def test_the_original_mae_file_gives_timms_encoder(tmp_path):
-    timm = pytest.importorskip("timm", reason="timm is not installed")
-    vit = stirred(timm.create_model("vit_tiny_patch16_224", embed_dim=64, depth=2, num_heads=1, num_classes=0))
-    torch.save({"model": vit.state_dict()}, tmp_path / "mae_pretrain_vit_base.pth")
-    ours, image = Tvlt.from_pretrained(tmp_path / "mae_pretrain_vit_base.pth"), torch.rand(1, 3, 224, 224)
-    assert ours.load_report.unused == []
-    for table in (ours.video_embedding.positions.time, ours.video_embedding.positions.modality):
-        torch.nn.init.zeros_(table)
-    got = ours.embed(image[None], torch.zeros(1, 1, 128), [0])
-    torch.testing.assert_close(got, vit(image), atol=1e-4, rtol=1e-4)

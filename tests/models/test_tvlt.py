@@ -136,9 +136,10 @@ def test_base_size_has_the_papers_parameters():
         (
             {"video": torch.zeros(1, 1, 224, 224, 3)},
             ValueError,
-            r"video must have shape \[clips, frames, 3, 224, 224\]",
+            r"video must have shape \[clips, frames, 3, height, width\]",
         ),
         ({"video": torch.zeros(1, 1, 3, 224, 224, dtype=torch.int64)}, TypeError, "video must have dtype"),
+        ({"video": torch.zeros(1, 1, 3, 224, 200)}, ValueError, "multiples of 16, not 224 x 200"),
         ({"video": torch.zeros(2, 1, 3, 224, 224)}, ValueError, "video has 2 clips but mel has 1"),
         ({"video": torch.zeros(1, 1, 3, 224, 224, device="meta")}, ValueError, "must be on device"),
         ({"video": torch.zeros(1, 3, 3, 224, 224)}, ValueError, "3 frames, and this model has positions for 2"),

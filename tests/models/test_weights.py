@@ -110,7 +110,7 @@ def test_what_did_not_load_is_reported(released, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors: {f"other.{name}": each for name, each in tensors.items()}, "holds no TVLT or MAE encoder"),
+        (lambda tensors: {f"other.{name}": each for name, each in tensors.items()}, "holds no TVLT, ViT"),
         (
             lambda tensors: {name: each for name, each in tensors.items() if "s.1.mlp" not in name},
             "lacks 4 of the encoder",
@@ -149,7 +149,7 @@ def mae(imagenet_mae):
 
 def test_imagenet_mae_fills_the_encoder_and_the_decoder(mae):
     report = mae.load_report
-    assert (mae.config, report.unused) == (TvltConfig(), [])
+    assert (mae.config, report.unused) == (TvltConfig(pooling="mean"), [])
     new = ("audio", "matching_head", "positions.time", "positions.modality")
     assert [name for name in report.missing if not any(part in name for part in new)] == []
 

@@ -20,10 +20,10 @@ from tvlt_fast.data.sources.splits import assign_splits, real_names
 from tvlt_fast.errors import RunError, SettingError
 from tvlt_fast.files import read_json_lines
 from tvlt_fast.ranks import Ranks
+from tvlt_fast.recipes.defaults import for_new_run
 from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.runs import checkpoints
 from tvlt_fast.training import launch
-from tvlt_fast.training.defaults import for_new_run
 
 STORED = Path(__file__).parents[1] / "stored"
 SMALL = {name: value for name, value in QUICK.items() if name != "batch"} | {"init": "none", "workers": 0}

@@ -12,7 +12,7 @@ import tvlt_kernels as ops
 from ..batch import Batch, ClipInfo, Needs
 from ..data.sources.source import open_inputs
 from ..errors import SettingError
-from ..models.patches import FRAME_PATCHES, count_audio_patches
+from ..models.patches import count_audio_patches, count_frame_patches
 from ..models.tvlt import Tvlt
 from ..outputs import check_output
 from ..tasks.inputs import embed_clips
@@ -90,7 +90,7 @@ def _mean_of_tokens(model: Tvlt, batch: Batch, pool: str) -> Tensor:
     features = model.encode(batch.video, batch.mel(), batch.mel_lengths, batch.frame_counts)
     grids = {"video": features.video, "audio": features.audio}
     counts = {
-        "video": FRAME_PATCHES * torch.tensor(batch.frame_counts),
+        "video": count_frame_patches(batch.video) * torch.tensor(batch.frame_counts),
         "audio": count_audio_patches(torch.tensor(batch.mel_lengths), model.config.audio_patch_size),
     }
     total = torch.zeros_like(features.cls, dtype=torch.float32)

@@ -83,7 +83,7 @@ def load(source: Weights, overrides: dict[str, Any], encoder_only: bool = False)
         raise WeightsError(f"{source} has no trained {needed[0]}, so its results would be random; train it first")
     device = find_device(recipe.training.device)
     model.to(device)
-    return Loaded(os.fspath(source), recipe, task, device, model.load_report.missing)
+    return Loaded(os.fspath(source), recipe, task, device, model.load_report.missing + model.load_report.derived)
 
 
 def model_within(wrapper: nn.Module) -> Model:

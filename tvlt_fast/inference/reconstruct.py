@@ -25,7 +25,7 @@ def reconstruct(source: Weights, file: Source, **overrides: Any) -> Tensor:
         batch = next(rows.clips(), None)
         if batch is None:
             raise DataError(": ".join(rows.skipped[0]))
-        return MaskedAutoencoding(model, recipe.task).draw(batch)
+        return MaskedAutoencoding(model, recipe.task, batch.video.shape[3:]).draw(batch)
 
 
 def _has_trained_decoder(loaded: Loaded) -> bool:

@@ -59,6 +59,7 @@ class Model(nn.Module, abc.ABC):
     load_report: storage.LoadReport  # set by from_pretrained
     origin: Origin | None = None  # likewise
     labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
+    new_parameters: Sequence[str] = ()  # those that the weights it started from lacked, which layer decay spares
     _stored_tokenizer: str | None = None
 
     def __init__(self) -> None:
@@ -100,6 +101,7 @@ class Model(nn.Module, abc.ABC):
             stored = dataclasses.replace(stored, tensors=kept)
         model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
         model.load_report = storage.load_into(model, model.adapted(stored), model.essential)
+        model.new_parameters = [*model.load_report.missing, *model.load_report.derived]
         if "format" in stored.document and not labels and not config:
             _check_nothing_was_swapped(stored.source, model.load_report)
         model.origin = Origin(os.path.abspath(os.path.expanduser(stored.source)), stored.document)
@@ -118,6 +120,8 @@ class Model(nn.Module, abc.ABC):
         document = {"model": self.name, "config": dataclasses.asdict(self.config), "labels": list(self.labels)}
         if self.recipe:
             document["recipe"] = self.recipe
+        if self.new_parameters:
+            document["new_parameters"] = list(self.new_parameters)
         storage.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:

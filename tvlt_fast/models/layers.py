@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
+LEARNED_STD = 0.02
+
 
 def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias)
@@ -14,7 +16,7 @@ def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 
 
 def learned(*shape: int) -> nn.Parameter:
-    return nn.Parameter(0.02 * torch.randn(shape))
+    return nn.Parameter(LEARNED_STD * torch.randn(shape))
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:

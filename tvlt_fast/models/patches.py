@@ -4,14 +4,16 @@ import dataclasses
 from typing import NamedTuple, Self, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tvlt_kernels as ops
 from tvlt_kernels import FLOATS, Lengths, check_tensor, check_values
 
+from ..errors import SettingError
 from .layers import learned
 
-FRAME_SIZE = 224
+FRAME_SIZE = 224  # that the position embeddings are stored for; they are interpolated for other sizes
 VIDEO_PATCH = (16, 16)
 FRAME_GRID = (FRAME_SIZE // VIDEO_PATCH[0], FRAME_SIZE // VIDEO_PATCH[1])
 FRAME_PATCHES = FRAME_GRID[0] * FRAME_GRID[1]
@@ -39,13 +41,15 @@ class Patches:
 
     @classmethod
     def of_video(cls, video: Tensor, frame_counts: Lengths | None = None, static: bool = False) -> Self:
-        check_tensor("video", video, ("clips", "frames", 3, FRAME_SIZE, FRAME_SIZE), (torch.uint8, *FLOATS))
+        check_tensor("video", video, ("clips", "frames", 3, "height", "width"), (torch.uint8, *FLOATS))
+        check_frame_size(video.shape[3], video.shape[4])
         if video.is_floating_point() and video.numel() and not video.is_meta:
             # Catches 0 to 255 as floats, while allowing for the overshoot of a resize.
             in_range = torch.linalg.vector_norm(video.detach(), torch.inf) <= 4
             check_values(in_range, "video must lie in [-1, 1] if it is not uint8")
-        counts = _checked_lengths("frame_counts", frame_counts, video, static) * FRAME_PATCHES
-        return cls(video, VIDEO_PATCH, None, leading_slots(counts, video.shape[1] * FRAME_PATCHES))
+        per_frame = count_frame_patches(video)
+        counts = _checked_lengths("frame_counts", frame_counts, video, static) * per_frame
+        return cls(video, VIDEO_PATCH, None, leading_slots(counts, video.shape[1] * per_frame))
 
     @classmethod
     def of_mel(cls, mel: Tensor, mel_lengths: Lengths | None, size: tuple[int, int], static: bool = False) -> Self:
@@ -94,6 +98,29 @@ def _checked_lengths(name: str, lengths: Lengths | None, padded: Tensor, static:
     return ops.to_device(lengths.long(), padded.device)
 
 
+def check_frame_size(height: int, width: int) -> None:
+    if height % VIDEO_PATCH[0] or width % VIDEO_PATCH[1] or not height or not width:
+        raise SettingError(f"a frame's height and width must be multiples of 16, not {height} x {width}")
+
+
+def step_grid(source: Tensor, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the rows and columns of patches in one time step: a frame, or one row of a one-channel Mel."""
+    _clips, _frames, channels, height, width = source.shape
+    return 1 if channels == 1 else height // size[0], width // size[1]
+
+
+def count_frame_patches(video: Tensor) -> int:
+    rows, columns = step_grid(video, VIDEO_PATCH)
+    return rows * columns
+
+
+def resize_positions(table: Tensor, grid: tuple[int, int], new_grid: tuple[int, int]) -> Tensor:
+    """Interpolate position embeddings, [rows * columns, width], to another grid."""
+    if new_grid == grid:
+        return table
+    return F.interpolate(table.T.unflatten(1, grid)[None], new_grid, mode="bicubic")[0].flatten(1).T
+
+
 def count_audio_patches(mel_lengths: Count, size: tuple[int, int]) -> Count:
     return (mel_lengths + size[0] - 1) // size[0] * (ops.BANDS // size[1])
 
@@ -108,26 +135,29 @@ def leading_slots(counts: Tensor, slots: int) -> Tensor:
 class Positions(nn.Module):
     """An embedding for each time step, one for each place within a step, and one for the modality."""
 
-    def __init__(self, steps: int, places: int, width: int) -> None:
+    def __init__(self, steps: int, grid: tuple[int, int], width: int) -> None:
         super().__init__()
+        self.grid = grid
         self.time = learned(steps, width)
-        self.place = learned(places, width)
+        self.place = learned(grid[0] * grid[1], width)
         self.modality = learned(width)
 
-    def forward(self, slots: int) -> Tensor:
-        return (self.time[: slots // len(self.place), None] + (self.place + self.modality)).flatten(0, 1)
+    def forward(self, slots: int, grid: tuple[int, int]) -> Tensor:
+        place = resize_positions(self.place, self.grid, grid)
+        return (self.time[: slots // len(place), None] + (place + self.modality)).flatten(0, 1)
 
 
 class PatchEmbedding(nn.Module):
-    def __init__(self, channels: int, size: tuple[int, int], steps: int, places: int, width: int) -> None:
+    def __init__(self, channels: int, size: tuple[int, int], steps: int, grid: tuple[int, int], width: int) -> None:
         super().__init__()
+        self.size = size
         flat = nn.init.xavier_uniform_(torch.empty(width, channels * size[0] * size[1]))
         self.weight = nn.Parameter(flat.view(width, channels, size[0], size[1]))
         self.bias = nn.Parameter(torch.zeros(width))
-        self.positions = Positions(steps, places, width)
+        self.positions = Positions(steps, grid, width)
 
     def forward(self, plan: PatchPlan) -> Tensor:
-        positions = self.positions(plan.slots) + self.bias
+        positions = self.positions(plan.slots, step_grid(plan.source, self.size)) + self.bias
         return ops.patch_embedding(plan.source, plan.ids, self.weight, positions, plan.heights)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,11 +11,6 @@ from torch import Tensor, nn
 import tvlt_kernels as ops
 
 from .packing import PackedTokens
-
-
-class TextPlan(NamedTuple):
-    ids: Tensor  # packed
-    slots: Tensor  # each token's place in its text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +34,6 @@ class Text:
 
     def of_clips(self, clips: Tensor) -> Self:
         return dataclasses.replace(self, ids=self.ids[clips])
-
-    def plan(self) -> TextPlan:
-        return TextPlan(self.ids[self.present], self.present.nonzero()[:, 1])
 
     def look_up(self, table: nn.Embedding) -> PackedTokens:
         return PackedTokens(table(ops.to_device(self.ids[self.present], _device_of(table))), self.counts)
@@ -71,8 +63,8 @@ class TextEmbedding(nn.Module):
         self.types = word_table(2, width)
         self.norm = nn.LayerNorm(width, 1e-12)
 
-    def forward(self, plan: TextPlan) -> Tensor:
+    def forward(self, text: Text) -> Tensor:
         device = _device_of(self)
         first_type = self.types(torch.zeros(1, dtype=torch.int64, device=device))
-        positions = self.places(ops.to_device(plan.slots, device)) + first_type
-        return self.norm(self.words(ops.to_device(plan.ids, device)) + positions)
+        positions = self.places(ops.to_device(text.present.nonzero()[:, 1], device)) + first_type
+        return self.norm(text.look_up(self.words).tokens + positions)

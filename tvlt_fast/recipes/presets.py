@@ -1,5 +1,6 @@
-"""The named recipes in presets.toml, each with a -tiny twin that learns on the demo data on a CPU."""
+"""The named recipes in presets.toml, each with a -tiny version that learns on the demo data on a CPU."""
 
+import dataclasses
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,37 @@ _ENTRIES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 _TINY = _ENTRIES.pop("tiny")
 
 
-def _fields(name: str) -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """The defaults of a recipe that come from our benchmarks, and so may change between releases."""
+
+    names: frozenset[str] = frozenset()  # a run keeps the values of these that it began with
+    without_init: dict[str, Any] = dataclasses.field(default_factory=dict)  # what differs for a random start
+
+
+def _entry(name: str) -> dict[str, Any]:
     own = dict(_ENTRIES[name])
-    return (_fields(own.pop("base")) if "base" in own else {}) | own
+    return (_entry(own.pop("base")) if "base" in own else {}) | own
 
 
-def _tiny(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | _TINY["all"] | _TINY["models"][fields.get("model", "tvlt")] | _TINY["tasks"].get(fields["task"], {})
+RECIPES: dict[str, dict[str, Any]] = {}
+TUNINGS: dict[str, Tuning] = {}
 
 
-RECIPES = {name: _fields(name) for name in _ENTRIES if not name.startswith("_")}
-RECIPES |= {f"{name}-tiny": _tiny(fields) for name, fields in RECIPES.items()}
-CLASSIFY_DEFAULTS = _ENTRIES["_classify-defaults"].keys() - {"base"}
+def _add(name: str) -> None:
+    fields = _entry(name)
+    tuned = fields.pop("tuned", {})
+    without_init = fields.pop("without_init", {})
+    names = frozenset(tuned | without_init)
+    RECIPES[name] = fields | tuned
+    TUNINGS[name] = Tuning(names, without_init)
+    tiny = _TINY["all"] | _TINY["models"][fields.get("model", "tvlt")] | _TINY["tasks"].get(fields["task"], {})
+    tiny |= _TINY["recipes"].get(name, {})
+    RECIPES[f"{name}-tiny"] = fields | tuned | tiny
+    not_tiny = {field: value for field, value in without_init.items() if field not in tiny}
+    TUNINGS[f"{name}-tiny"] = Tuning(names | set(_TINY["recipes"].get(name, {})), not_tiny)
+
+
+for _name in _ENTRIES:
+    if not _name.startswith("_"):
+        _add(_name)

@@ -8,14 +8,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..batch import Cells, ClipSettings
-from ..errors import SettingError
+from ..errors import SettingError, WeightsError
 from ..models.base import Model
 from ..models.catalogue import MODELS
+from ..models.weights import storage
 from ..settings import Settings, check_setting
 from ..tasks import TASKS, Task
-from .presets import MUST_BE_GIVEN, RECIPES
+from .presets import MUST_BE_GIVEN, RECIPES, TUNINGS, Tuning
 from .registry import BUILT_IN_MODELS
 from .training_settings import TrainSettings
+
+OTHER_STARTS = """Those are this recipe's default weights. Any of these can be the start instead:
+  --init timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k   small enough to train on a CPU
+  --init google/vit-base-patch16-224                      or any other ViT, MAE or SigLIP, by name or from a folder
+  --init RUN                                              a run of your own
+  --init none                                             random weights"""
 
 
 def fields_of(task: str, model: str) -> dict[str, dataclasses.Field]:
@@ -32,10 +39,12 @@ class Recipe:
     task: Settings
     model: dict[str, Any]  # only the fields that were given; the starting weights decide the rest
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)  # by the user, not by a preset
+    tuning: Tuning = dataclasses.field(default_factory=Tuning, compare=False)  # the preset's
 
     @classmethod
     def load(cls, name: str, **overrides: Any) -> Self:
-        preset, given = (RECIPES[name], {}) if name in RECIPES else _read_file(name)
+        base, given = (name, {}) if name in RECIPES else _read_file(name)
+        preset = RECIPES[base]
         for fields in (given, overrides):
             if "steps" in fields and fields.get("epochs"):
                 raise SettingError("give steps or epochs, not both")
@@ -47,7 +56,7 @@ class Recipe:
             known = fields_of(task, model)
             preset = {field: value for field, value in preset.items() if field in known}
             preset |= {"task": task, "model": model}
-        return dataclasses.replace(cls.of(preset | given), given=frozenset(given))
+        return dataclasses.replace(cls.of(preset | given), given=frozenset(given), tuning=TUNINGS[base])
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
@@ -81,7 +90,7 @@ class Recipe:
 
     def with_fields(self, fields: dict[str, Any]) -> Self:
         """All its fields replaced, though not by the user."""
-        return dataclasses.replace(self.of(fields), given=self.given)
+        return dataclasses.replace(self.of(fields), given=self.given, tuning=self.tuning)
 
     def changes_from(self, stored: dict[str, Any]) -> list[str]:
         """The differences that would make this another run. Fields newer than `stored` have their defaults."""
@@ -101,13 +110,22 @@ class Recipe:
         labels = TASKS[self.task_name].labels_of(self.task, rows)
         if self.training.init == MUST_BE_GIVEN:
             raise SettingError(f"this recipe fine-tunes: pass --init with a {self.model_name} run, or --init none")
-        if self.training.init:
-            return self.task_on(kind.from_pretrained(self.training.init, labels, **self.model))
-        return self.task_on(kind.untrained(labels, **self.model))
+        if not self.training.init:
+            return self.task_on(kind.untrained(labels, **self.model))
+        try:
+            stored = storage.read(self.training.init)
+        except WeightsError as error:
+            if "init" in self.given:
+                raise
+            raise WeightsError(f"{error}\n{OTHER_STARTS}") from error
+        return self.task_on(kind.from_stored(stored, labels, **self.model))
 
     def load_task(self, weights: str | Path) -> Task:
         """The task on these weights as they are."""
-        return self.task_on(MODELS[self.model_name].from_pretrained(weights))
+        model = MODELS[self.model_name].from_pretrained(weights)
+        assert model.origin is not None
+        model.new_parameters = model.origin.document.get("new_parameters", ())  # a resumed run keeps their rates
+        return self.task_on(model)
 
     def task_on(self, model: Model) -> Task:
         model.check_fits(self.clips)
@@ -130,8 +148,8 @@ def migrated(stored: dict[str, Any], precision: str = "auto") -> dict[str, Any]:
     return stored | {"precision": precision} if stored.get("precision") == "fp8" else stored
 
 
-def _read_file(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The preset that it builds on, and its own fields."""
+def _read_file(name: str) -> tuple[str, dict[str, Any]]:
+    """Return the name of the preset that it builds on, and its own fields."""
     if not Path(name).is_file():
         raise SettingError(f"{name} is neither a recipe ({', '.join(RECIPES)}) nor a file")
     try:
@@ -141,4 +159,4 @@ def _read_file(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     base = fields.pop("base", None)
     if not isinstance(base, str) or base not in RECIPES:
         raise SettingError(f'{name} must say which recipe it builds on, as in base = "pretrain" ({", ".join(RECIPES)})')
-    return RECIPES[base], {field.replace("-", "_"): value for field, value in fields.items()}
+    return base, {field.replace("-", "_"): value for field, value in fields.items()}

@@ -15,6 +15,7 @@ class LengthSettings(Settings):
     epochs: float = setting(0.0, "passes over the training rows, in place of steps", high=10**6, resumable=True)
     batch: int = setting(4096, "clips a step, over all GPUs", low=1, high=2**20)
     max_epochs: int = setting(0, "if not 0, less data lowers the steps and the batch, unless given", resumable=True)
+    epoch_steps: int = setting(8, "with max_epochs: the fewest steps that make an epoch", low=1, resumable=True)
     seed: int = setting(0, "of the weights, the order, the windows, the masks and the negatives", high=2**63 - 1)
 
 
@@ -22,7 +23,8 @@ class LengthSettings(Settings):
 class OptimizerSettings(Settings):
     """Optimizer"""
 
-    learning_rate: float = setting(1e-5, "AdamW's peak rate")
+    optimizer: str = setting("adamw", "muon takes the blocks' matrices, and AdamW the rest", choices=("adamw", "muon"))
+    learning_rate: float = setting(1e-5, "the peak learning rate")
     head_learning_rate: float = setting(0.0, "that of the classifier or matching head; 0 for the same")
     layer_decay: float = setting(1.0, "each block's rate, as a share of the next one's", low=0.01, high=1)
     freeze_encoder: bool = setting(False, "train only the head, as a probe")
@@ -63,6 +65,7 @@ class ValidationSettings(Settings):
     log_every: int = setting(10, "steps between rows of metrics", low=1, resumable=True)
     save_every: int = setting(1000, "steps between checkpoints, each with a validation", low=1, resumable=True)
     keep: int = setting(3, "the latest checkpoints to keep, besides the best", low=2, resumable=True)
+    patience: int = setting(0, "stop after so many validations with no new best, and keep the best", resumable=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,9 @@ class HardwareSettings(Settings):
 
     micro_batch: int = setting(0, "clips a GPU holds at once; 0 takes what `tune` found", resumable=True)
     untuned_micro_batch: int = setting(32, "the most that it holds until `tune` has run", low=1, resumable=True)
-    precision: str = setting("auto", "auto is bf16 on a GPU and fp32 on a CPU", choices=("auto", "bf16", "fp32"))
+    precision: str = setting(
+        "auto", "auto is bf16 on a GPU that has it, else fp16; fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
+    )
     recompute: bool = setting(False, "activation checkpointing: less memory, for a second forward", resumable=True)
     device: str = setting("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"), resumable=True)
     workers: int = setting(-1, "loader processes a GPU; -1 shares out the cores", low=-1, high=1024, resumable=True)

@@ -22,9 +22,9 @@ from ..errors import RunError
 from ..models.weights import checksums, storage
 from ..models.weights.checksums import STATE_FILE
 from ..ranks import Ranks
+from ..recipes import defaults
 from ..recipes.recipe import Recipe
 from ..tasks import TASKS
-from ..training import defaults
 from . import checkpoints, mending
 from .checkpoints import BEST_LINK, WEIGHT_FILES
 from .logs import BOARD_FOLDER, METRICS_FILE, SKIPPED_FILE

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import Batch, Needs
+from ..batch import Batch, ClipInfo, Needs
 from ..models.heads import logits_of
 from ..models.merlot import Merlot
 from ..models.patches import Patches
@@ -63,6 +63,10 @@ def planner_for(model: Tvlt, batch: Batch, places: Sequence[int] | None = None) 
     """For a pass with a sequence for each clip, or for each of those at `places`."""
     clips = batch.clips if places is None else [batch.clips[place] for place in places]
     return Planner(model.config, batch.video.device, [clip.seed for clip in clips] if model.training else None)
+
+
+def has_language(model: Tvlt, clip: ClipInfo) -> bool:
+    return bool(clip.text if model.reads_text else clip.samples)
 
 
 def language_of(model: Tvlt, batch: Batch) -> Language:

@@ -14,6 +14,7 @@ import tvlt_kernels as ops
 from ..batch import ClipInfo
 from ..models.patches import FRAME_PATCHES, Patches
 from ..models.text import Text
+from ..models.tvlt import Language
 
 
 class Quota(NamedTuple):
@@ -28,10 +29,12 @@ class PatchMask:
     modality: str  # "video" or "audio"
     hidden_ratio: float
     decoded_ratio: float = 1.0
+    frame_patches: int = FRAME_PATCHES
 
     def quota(self, patches: int) -> Quota:
         """For a clip with so many patches. Every frame shows the same number."""
-        groups, size = (patches // FRAME_PATCHES, FRAME_PATCHES) if self.modality == "video" else (1, patches)
+        is_video = self.modality == "video"
+        groups, size = (patches // self.frame_patches, self.frame_patches) if is_video else (1, patches)
         shown = groups * int(size * (1 - self.hidden_ratio) + 1e-9)
         return Quota(shown, _share_of(patches - shown, self.decoded_ratio))
 
@@ -54,7 +57,7 @@ class PatchMask:
         """[groups, patches], whose lowest are shown. Audio patches whose centre lies in speech come last."""
         keys = clip.random(f"{self.modality} mask").random(count)
         if self.modality == "video":
-            return keys.reshape(-1, FRAME_PATCHES)
+            return keys.reshape(-1, self.frame_patches)
         for start, end in clip.speech:
             steps = np.arange(count) // (ops.BANDS // size[1])
             centres = (steps * size[0] + (size[0] - 1) / 2) * ops.HOP / ops.SAMPLE_RATE
@@ -74,6 +77,31 @@ def drop_tokens(clips: Sequence[ClipInfo], patches: Patches, ratio: float, purpo
         slots = clip.random(purpose).permutation(np.flatnonzero(present))
         row[slots[: _share_of(len(slots), 1 - ratio)]] = True
     return patches.where(torch.from_numpy(kept))
+
+
+def drop_patches(
+    clips: Sequence[ClipInfo], language: Language, video: Patches, ratio: float
+) -> tuple[Language, Patches]:
+    """Drop a random `ratio` of each clip's audio and video patches. Subwords are few, and all are kept."""
+    if not ratio:
+        return language, video
+    if isinstance(language, Patches):
+        language = drop_tokens(clips, language, ratio, "audio drop")
+    return language, drop_tokens(clips, video, ratio, "video drop")
+
+
+def drop_modalities(
+    clips: Sequence[ClipInfo], language: Language, video: Patches, share: float
+) -> tuple[Language, Patches]:
+    """Modality dropout: this `share` of the clips that have both sound and frames lose one of them."""
+    if not share or isinstance(language, Text):
+        return language, video
+    draws = torch.tensor([clip.random("modality drop").random() for clip in clips])
+    is_dropped = (draws < share) & (language.counts > 0) & (video.counts > 0)
+    keeps_sound = ~is_dropped | (draws < share / 2)
+    keeps_frames = ~is_dropped | ~keeps_sound
+    language = language.where(keeps_sound[:, None].expand_as(language.ids))
+    return language, video.where(keeps_frames[:, None].expand_as(video.ids))
 
 
 @dataclasses.dataclass(frozen=True)

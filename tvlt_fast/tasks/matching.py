@@ -12,9 +12,9 @@ from ..batch import Batch, ClipInfo
 from ..models.packing import PackedTokens
 from ..models.patches import Patches
 from ..models.tvlt import Language, Planner, Tvlt
-from ..models.tvlt.plan import Modality
-from .inputs import language_of, own_patches, plan_summary, planner_for
-from .masks import drop_tokens
+from .alignment import project_clips
+from .inputs import has_language, language_of, own_patches, plan_summary, planner_for
+from .masks import drop_patches
 from .planned import PlannedObjective, PlannedPass
 from .task import Answer, Evaluator, Rows
 
@@ -22,8 +22,16 @@ from .task import Answer, Evaluator, Rows
 class Matching(PlannedObjective):
     """With `both_pairs`, each clip is scored with its own frames and with its partner's; else with one at random."""
 
-    def __init__(self, model: Tvlt, weight: float = 1.0, both_pairs: bool = False, drop_ratio: float = 0.0) -> None:
+    def __init__(
+        self,
+        model: Tvlt,
+        weight: float = 1.0,
+        both_pairs: bool = False,
+        drop_ratio: float = 0.0,
+        hard_negatives: float = 0.0,
+    ) -> None:
         self.model = model
+        self.hard_negatives = hard_negatives
         self.both_pairs = both_pairs
         self.drop_ratio = drop_ratio
         self.loss_weights = {"matching_loss": weight, "matching_accuracy": 0.0}
@@ -36,8 +44,7 @@ class Matching(PlannedObjective):
         """
         pairs = []
         for place, clip in enumerate(batch.clips):
-            has_language = clip.text if self.model.reads_text else clip.samples
-            if not has_language or clip.partner is None:
+            if not has_language(self.model, clip) or clip.partner is None:
                 continue
             if self.both_pairs:
                 pairs += [(place, place), (place, clip.partner)]
@@ -60,10 +67,10 @@ class Matching(PlannedObjective):
         clips = [batch.clips[place] for place in said.tolist()]
         language = language_of(self.model, batch).of_clips(said)
         video = self.model.video_patches(batch.video, batch.frame_counts).of_clips(shown)
-        if self.drop_ratio and self.model.training:
-            video = drop_tokens(clips, video, self.drop_ratio, "video drop")
-            if isinstance(language, Patches):  # subwords are few, and all are kept
-                language = drop_tokens(clips, language, self.drop_ratio, "audio drop")
+        if self.model.training:
+            if self.hard_negatives and pairs:
+                video = self._with_hard_negatives(batch, pairs)
+            language, video = drop_patches(clips, language, video, self.drop_ratio)
 
         def losses(logits: Tensor) -> dict[str, Tensor]:
             belongs = ops.to_device(said == shown, logits.device)
@@ -71,6 +78,28 @@ class Matching(PlannedObjective):
             return {"matching_loss": loss, "matching_accuracy": ((logits > 0) == belongs).sum()}
 
         return PlannedPass(planner_for(self.model, batch, said.tolist()).summary("match", language, video), losses)
+
+    def _with_hard_negatives(self, batch: Batch, pairs: list[tuple[int, int]]) -> Patches:
+        """Return each pair's frames, with some negatives replaced by those whose vector is nearest to the sound's.
+
+        The choice stays on the device, so it is made among clips that have as many frames as the partner.
+        """
+        allowed = torch.zeros(len(pairs), len(batch.video), dtype=torch.bool)
+        for row, (said, shown) in zip(allowed, pairs, strict=True):
+            clip = batch.clips[said]
+            if said != shown and clip.random("hard negative").random() < self.hard_negatives:
+                for place, other in enumerate(batch.clips):
+                    is_alike = batch.frame_counts[place] == batch.frame_counts[shown]
+                    row[place] = is_alike and other.origin[0] != clip.origin[0]
+            row[shown] = True
+        with torch.no_grad():
+            language, video = project_clips(self.model, batch, self.drop_ratio)
+        # A borrowed partner has no vector, and is taken only where no other clip is allowed.
+        cosines = F.pad(language @ video.T, (0, len(batch.video) - len(video)), value=-2.0)
+        cosines = cosines.index_select(0, ops.to_device(torch.tensor([said for said, _ in pairs]), video.device))
+        chosen = cosines.where(ops.to_device(allowed, video.device), -torch.inf).argmax(1)
+        frame_counts = [batch.frame_counts[shown] for _, shown in pairs]
+        return self.model.video_patches(batch.video.index_select(0, chosen), frame_counts)
 
 
 class MatchEvaluator(Evaluator):
@@ -93,7 +122,7 @@ class MatchRanker:
         self.model = model
 
     def queries(self, batch: Batch) -> list[Tensor]:
-        tokens, counts = self._tokens("language", language_of(self.model, batch))
+        tokens, counts = self._tokens(language_of(self.model, batch), None)
         return list(tokens.float().split(counts.tolist()))
 
     def candidates(self, batch: Batch) -> list[Tensor]:
@@ -102,7 +131,7 @@ class MatchRanker:
 
     def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
         frames = ops.to_device(candidate[None], queries[0].device)
-        video = self._tokens("video", self.model.video_patches(frames)).tokens
+        video = self._tokens(None, self.model.video_patches(frames)).tokens
         scores = []
         for first in range(0, len(queries), at_once):
             some = queries[first : first + at_once]
@@ -111,16 +140,22 @@ class MatchRanker:
         return torch.cat(scores)
 
     def search(self, query: Tensor, batch: Batch) -> Tensor:
-        video = self._tokens("video", own_patches(self.model, batch))
+        video = self._tokens(None, own_patches(self.model, batch))
         return self._logits(PackedTokens.repeated(query, len(batch.clips)), video)
 
     @property
     def _planner(self) -> Planner:
         return Planner(self.model.config, self.model.cls_token.device)
 
-    def _tokens(self, name: Modality, inputs: Language) -> PackedTokens:
-        return PackedTokens(self.model.encode_modality(self._planner.modality(name, inputs)), inputs.counts)
+    def _tokens(self, language: Language | None, video: Patches | None) -> PackedTokens:
+        """Embed the one modality that is given."""
+        (tokens,) = self.model.embed_tokens(self._planner.summary("match", language, video))
+        given = language or video
+        assert given is not None
+        return PackedTokens(tokens, given.counts)
 
     def _logits(self, language: PackedTokens, video: PackedTokens) -> Tensor:
-        plan = self._planner.fusion_of_counts([language.counts, video.counts])
-        return self.model.match_logits(self.model.fuse([language.tokens, video.tokens], plan))
+        plan = self._planner.pairs([language.counts, video.counts])
+        logits = self.model.apply_head(self.model.encode_jointly([language.tokens, video.tokens], plan), plan)
+        assert isinstance(logits, Tensor)
+        return logits

@@ -15,12 +15,16 @@ GAP = 4
 def draw_reconstruction(masked: MaskedInputs, predictions: list[Tensor]) -> Tensor:
     """uint8 [3, height, width]: three rows of frames, then three spectrograms with time running to the right."""
     rows = []
-    for version in _versions(masked.video, masked.shown_video, predictions[-1]):
-        frames = version.unflatten(1, (-1, version.shape[2]))
-        rows.append(F.pad(frames, (0, GAP), value=1).transpose(1, 2).flatten(2)[..., :-GAP])
-    for audio, shown in masked.modalities[:-1]:
+    if "video" in masked.modalities:
+        video, shown = masked.modalities["video"]
+        for version in _versions(video, shown, predictions[-1]):
+            frames = version.unflatten(1, (-1, video.source.shape[3]))
+            rows.append(F.pad(frames, (0, GAP), value=1).transpose(1, 2).flatten(2)[..., :-GAP])
+    if "audio" in masked.modalities:
+        audio, shown = masked.modalities["audio"]
         for mel in _versions(audio, shown, predictions[0]) if len(audio.index) else ():
-            rows.append(F.interpolate(mel.mT.flip(1)[None], (mel.shape[2], rows[0].shape[2]))[0].expand(3, -1, -1))
+            width = rows[0].shape[2] if rows else mel.shape[1]
+            rows.append(F.interpolate(mel.mT.flip(1)[None], (mel.shape[2], width))[0].expand(3, -1, -1))
     picture = torch.cat([F.pad(row, (0, 0, 0, GAP), value=1) for row in rows], 1)[:, :-GAP]
     return ((picture + 1) * 127.5).round().clamp(0, 255).byte()
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from ..batch import ClipInfo, ClipSettings
 from ..models.tvlt import Tvlt
-from ..settings import Settings
+from .alignment import Alignment, AlignmentSettings
 from .inputs import needs_of
 from .matching import MatchEvaluator, Matching, MatchRanker
 from .ranking import Ranker, recall
-from .task import Answer, Evaluation, Evaluator, Rows, Task, TaskSpec
+from .task import Answer, Evaluation, Evaluator, Objective, Rows, Task, TaskSpec
 
 
 class RecallEvaluator(Evaluator):
@@ -27,10 +27,13 @@ class RecallEvaluator(Evaluator):
         return self.predictor.predict(rows)
 
 
-def build(model: Tvlt, _settings: Settings, _clips: ClipSettings) -> Task:
+def build(model: Tvlt, settings: AlignmentSettings, _clips: ClipSettings) -> Task:
     ranker = MatchRanker(model)
     evaluator = RecallEvaluator(ranker, MatchEvaluator(model))
-    return Task(model, [Matching(model, both_pairs=True)], evaluator, needs_of(model), ranker)
+    objectives: list[Objective] = [Matching(model, 1.0, True, settings.matching_drop_ratio, settings.hard_negatives)]
+    if settings.contrastive_weight:
+        objectives.append(Alignment(model, settings))
+    return Task(model, objectives, evaluator, needs_of(model), ranker)
 
 
-SPEC = TaskSpec(build)
+SPEC = TaskSpec(build, AlignmentSettings)

@@ -8,8 +8,9 @@ from torch import nn
 from ..errors import SettingError
 from ..models.transformer import Transformer
 from ..recipes.training_settings import OptimizerSettings
+from .muon import MuonWithAdamW
 
-HEADS = ("classifier", "matching_head", "ranking_head")  # the names of the modules that count as a model's head
+HEADS = ("classifier", "matching_head", "ranking_head", "contrastive_head")  # the modules that count as a head
 
 
 def is_of_head(name: str) -> bool:
@@ -27,10 +28,11 @@ def freeze_encoder(model: nn.Module) -> list[nn.Parameter]:
     return frozen
 
 
-def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.AdamW:
-    """Each group's `peak_lr` is what the schedule scales."""
+def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """Group the parameters by `peak_lr`, which the schedule scales. New ones are spared layer decay."""
     levels = _levels_below_top(model)
-    groups: dict[tuple[float, float], dict[str, Any]] = {}
+    levels |= {param: 0 for name, param in model.named_parameters() if name in getattr(model, "new_parameters", ())}
+    groups: dict[tuple[float, float, bool], dict[str, Any]] = {}
     for name, param in model.named_parameters():
         if not param.requires_grad:
             continue
@@ -39,9 +41,11 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opti
         else:
             peak = settings.learning_rate * settings.layer_decay ** levels[param]
         decay = settings.weight_decay if name.endswith("weight") and param.ndim > 1 else 0.0
-        group = groups.setdefault((peak, decay), {"params": [], "peak_lr": peak, "weight_decay": decay})
-        group["params"].append(param)
-    return torch.optim.AdamW(list(groups.values()), betas=(0.9, settings.beta2), eps=settings.adam_epsilon, fused=True)
+        muon = settings.optimizer == "muon" and ".blocks." in name and param.ndim == 2
+        group = {"params": [], "peak_lr": peak, "weight_decay": decay, "muon": muon}
+        groups.setdefault((peak, decay, muon), group)["params"].append(param)
+    adamw = torch.optim.AdamW(list(groups.values()), betas=(0.9, settings.beta2), eps=settings.adam_epsilon, fused=True)
+    return MuonWithAdamW(adamw) if settings.optimizer == "muon" else adamw
 
 
 def _levels_below_top(model: nn.Module) -> dict[nn.Parameter, int]:

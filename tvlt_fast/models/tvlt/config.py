@@ -1,8 +1,11 @@
 import dataclasses
 
+import tvlt_kernels as ops
+
 from ...errors import SettingError
 from ...settings import setting
 from ..base import StackConfig
+from ..layers import LEARNED_STD
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,12 @@ class TvltConfig(StackConfig):
     classifier_pooler: bool = setting(True, "start the classifier with a dense layer and tanh, as the authors do")
     linear_classifier: bool = setting(False, "make the classifier one linear layer, as a linear probe has")
     ranking_head: bool = setting(False, "have a second matching head, as the released retrieval weights do")
+    pooling: str = setting(
+        "cls", "what the classifier reads: [CLS], or the mean of each modality's mean", choices=("cls", "mean")
+    )
+    contrastive_width: int = setting(0, "the width of the space that sound and frames share; 0 for no contrastive head")
+    activation: str = setting("gelu", "that of the encoder's MLPs", choices=tuple(ops.ACTIVATIONS))
+    position_std: float = setting(LEARNED_STD, "the deviation of the position embeddings in a random start")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""From lengths and masks to the indices that `Tvlt.forward` runs.
+"""Turns lengths and masks into the indices that `Tvlt.forward` runs.
 
 "Language" is the side that is not video: audio patches, or in the text-based counterpart, subwords.
 """
@@ -14,55 +14,47 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..packing import Packing, StackPlan, Subset, number_cells, plan_join, plan_stack
-from ..patches import FRAME_GRID, Patches, PatchPlan
-from ..text import Text, TextPlan
+from ..patches import Patches, PatchPlan, step_grid
+from ..text import Text
 from .config import TvltConfig
 from .decoder import DecoderPlan, plan_decoder
-from .features import FeaturePlan
 
 Language = Patches | Text
 Modality = Literal["language", "video"]
-Output = Literal["match", "classify", "embed", "encode", "words", "reconstruct"]
+Output = Literal["match", "classify", "embed", "project", "encode", "words", "reconstruct"]
 
 
 class MaskedInputs(NamedTuple):
     """For the masked autoencoder. The masks are [clips, slots]; subwords have none, and are all shown."""
 
     language: Language
-    video: Patches
+    video: Patches | None
     shown_audio: Tensor | None
-    shown_video: Tensor
+    shown_video: Tensor | None
 
     @property
-    def modalities(self) -> list[tuple[Patches, Tensor]]:
-        """Those that are decoded, each with its mask: any audio, and then video."""
-        if isinstance(self.language, Text) or self.shown_audio is None:
-            return [(self.video, self.shown_video)]
-        return [(self.language, self.shown_audio), (self.video, self.shown_video)]
-
-
-class ModalityPlan(NamedTuple):
-    """All that does not depend on what it is paired with."""
-
-    name: Modality
-    inputs: PatchPlan | TextPlan
-    stack: StackPlan | None  # for its own encoder, if the model has separate ones
-
-
-class FusionPlan(NamedTuple):
-    cls_tokens: int | None  # one a clip, or None for a pass without
-    places: Tensor  # of [CLS], language and video tokens in the joint sequences
-    stack: StackPlan
+    def modalities(self) -> dict[str, tuple[Patches, Tensor]]:
+        """Those of "audio" and "video" that are decoded, each with its mask."""
+        decoded = {}
+        if isinstance(self.language, Patches) and self.shown_audio is not None:
+            decoded["audio"] = self.language, self.shown_audio
+        if self.video is not None and self.shown_video is not None:
+            decoded["video"] = self.video, self.shown_video
+        return decoded
 
 
 class Plan(NamedTuple):
     """One forward pass, with its inputs."""
 
     output: Output
-    modalities: list[ModalityPlan]
-    fusion: FusionPlan
+    inputs: dict[Modality, PatchPlan | Text]  # in the order of their tokens
+    own_stacks: dict[Modality, StackPlan]  # for a model with separate encoders
+    cls_tokens: int | None  # one a clip, or None for a pass without
+    places: Tensor  # of the [CLS], language and video tokens in the joint sequences
+    stack: StackPlan
+    grids: dict[Modality, Tensor] | None = None  # where every token is read: each slot's row of the states, or -1
+    levels: dict[int, int] | None = None  # from a layer that `encode` was asked for to its place among the states
     decoder: DecoderPlan | None = None
-    features: FeaturePlan | None = None
 
 
 class Planner:
@@ -74,13 +66,21 @@ class Planner:
         self.seeds = seeds
 
     def summary(self, output: Output, language: Language | None, video: Patches | None) -> Plan:
-        """For an output that is read from [CLS]."""
+        """Plan an output with one row a clip, which is read from [CLS] or from the mean of the tokens."""
         inputs = _given(language, video)
-        fusion = self.fusion([part.present for part in inputs.values()], output, cls_only=True)
-        return Plan(output, [self.modality(name, part, output) for name, part in inputs.items()], fusion)
+        has_mean_classifier = self.config.pooling == "mean" and self.config.outputs > 0
+        is_pooled = output == "project" or (output != "match" and has_mean_classifier)
+        places, stack = self._join([part.present for part in inputs.values()], cls_only=not is_pooled)
+        plan = self._plan(output, inputs, places, stack)
+        return plan._replace(grids=self._grids(inputs, plan)) if is_pooled else plan
+
+    def pairs(self, counts: Sequence[Tensor]) -> Plan:
+        """Plan the matching of tokens that are embedded already, with so many of each modality in each pair."""
+        places, stack = self._join_counts(counts, cls_only=True)
+        return Plan("match", {}, {}, len(counts[0]), places, stack)
 
     def features(self, audio: Patches | None, video: Patches | None, mel_frames: int, layers: Sequence[int]) -> Plan:
-        """Layers are numbered through any separate encoders and then the fusion layers, or back from -1."""
+        """Plan `encode`. Layers are numbered through any separate encoders and then the fusion layers."""
         early_depth = self.config.depth if self.config.separate_encoders else 0
         depth = early_depth + self._joint_depth
         if any(not -depth <= layer < depth for layer in layers):
@@ -90,66 +90,67 @@ class Planner:
         late = tuple(number - early_depth for number in numbers if number >= early_depth)
 
         inputs = _given(audio, video)
-        fusion = self.fusion([part.present for part in inputs.values()], "encode", cls_only=False)
-        fusion = fusion._replace(stack=fusion.stack._replace(layers=late))
-        modalities = [self.modality(name, part, "encode", early) for name, part in inputs.items()]
-        grids = {}
-        clips = next(iter(inputs.values())).ids.shape[0]
-        first = clips
-        for modality, part in zip(modalities, inputs.values(), strict=True):
-            grids[modality.name] = (first + self._rows(part)).where(part.present, -1)
-            first = first + modality.inputs.ids.shape[0]
-        video_grid = grids.get("video")
-        if video_grid is not None:
-            video_grid = video_grid.unflatten(1, (-1, *FRAME_GRID))
-        audio_grid = grids.get("language")
-        if audio_grid is not None:
+        places, stack = self._join([part.present for part in inputs.values()], cls_only=False)
+        plan = self._plan("encode", inputs, places, stack._replace(layers=late))
+        own_stacks = {name: own._replace(layers=early) for name, own in plan.own_stacks.items()}
+        grids = self._grids(inputs, plan)
+        if video is not None and "video" in grids:
+            grids["video"] = grids["video"].unflatten(1, (-1, *step_grid(video.source, video.size)))
+        if "language" in grids:
             frames, bands = self.config.audio_patch_size
-            audio_grid = audio_grid.unflatten(1, (-1, ops.BANDS // bands))
-            unused_steps = (mel_frames + frames - 1) // frames - audio_grid.shape[1]  # past the longest clip
-            audio_grid = F.pad(audio_grid, (0, 0, 0, unused_steps), value=-1)
+            grid = grids["language"].unflatten(1, (-1, ops.BANDS // bands))
+            unused_steps = (mel_frames + frames - 1) // frames - grid.shape[1]  # past the longest clip
+            grids["language"] = F.pad(grid, (0, 0, 0, unused_steps), value=-1)
         levels = {layer: 1 + numbers.index(layer % depth) for layer in layers}
-        return Plan("encode", modalities, fusion, None, FeaturePlan(clips, video_grid, audio_grid, levels))
+        return plan._replace(own_stacks=own_stacks, grids=grids, levels=levels)
 
     def words(self, text: Text, video: Patches, asked: Tensor) -> Plan:
-        """For the logits of the subwords that `asked`, [clips, slots], flags."""
+        """Plan the logits of the subwords that `asked`, [clips, slots], flags."""
         counts = [torch.ones_like(text.counts), text.counts, video.counts]
         places, stack = plan_join(counts, self.device, [False, asked[text.present], False])
-        fusion = FusionPlan(len(text.ids), places, self._seeded(stack, "words", self._joint_depth))
-        return Plan("words", [self.modality("language", text, "words"), self.modality("video", video, "words")], fusion)
+        return self._plan("words", {"language": text, "video": video}, places, stack)
 
     def reconstruction(self, masked: MaskedInputs) -> Plan:
-        """For the patches that the masks do not show: a row each, for any audio and for video. It has no [CLS]."""
-        whole = [patches for patches, _shown in masked.modalities]
-        visible = [patches.where(shown) for patches, shown in masked.modalities]
-        reads_text = isinstance(masked.language, Text)
-        inputs = _given(masked.language if reads_text else visible[0], visible[-1])
-        read = [False, True] if reads_text else None
+        """Plan the patches that the masks hide: a row each, for any audio and for any video. It has no [CLS]."""
+        whole = {name: patches for name, (patches, _shown) in masked.modalities.items()}
+        visible = {name: patches.where(shown) for name, (patches, shown) in masked.modalities.items()}
+        inputs = _given(visible.get("audio", masked.language), visible.get("video"))
+        read = [False, True] if isinstance(masked.language, Text) else None
         places, stack = plan_join([part.counts for part in inputs.values()], self.device, read)
-        fusion = FusionPlan(None, places, self._seeded(stack, "reconstruct", self._joint_depth))
-        modalities = [self.modality(name, part, "reconstruct") for name, part in inputs.items()]
-        return Plan("reconstruct", modalities, fusion, plan_decoder(whole, visible, self.config.joint_decoding))
+        decoder = plan_decoder(whole, visible, self.config.joint_decoding)
+        return self._plan("reconstruct", inputs, places, stack)._replace(cls_tokens=None, decoder=decoder)
 
-    def modality(
-        self, name: Modality, inputs: Language, purpose: str = "", layers: tuple[int, ...] | None = None
-    ) -> ModalityPlan:
-        stack = None
+    def _plan(self, output: Output, inputs: dict[Modality, Language], places: Tensor, stack: StackPlan) -> Plan:
+        own_stacks = {}
         if self.config.separate_encoders:
-            stack = self._seeded(self._stack(inputs.present), f"{purpose} {name}", self.config.depth)
-            stack = stack._replace(layers=layers)
-        return ModalityPlan(name, self._inputs(inputs), stack)
+            for name, part in inputs.items():
+                own_stacks[name] = self._seeded(self._stack(part.present), f"{output} {name}", self.config.depth)
+        planned = {name: part if isinstance(part, Text) else self._patches(part) for name, part in inputs.items()}
+        clips = next(iter(inputs.values())).ids.shape[0]
+        return Plan(output, planned, own_stacks, clips, places, self._seeded(stack, output, self._joint_depth))
 
-    def fusion(self, present: Sequence[Tensor], purpose: str = "", cls_only: bool = True) -> FusionPlan:
-        """For [CLS] and the modalities whose tokens these [clips, slots] flag."""
-        return self.fusion_of_counts([flags.sum(1) for flags in present], purpose, cls_only)
+    def _grids(self, inputs: dict[Modality, Language], plan: Plan) -> dict[Modality, Tensor]:
+        grids = {}
+        first = plan.cls_tokens or 0
+        for name, part in inputs.items():
+            rows = (first + self._rows(part)).where(part.present, 0)
+            grids[name] = plan.places[rows].where(part.present, -1)
+            first = first + self._count_tokens(part)
+        return grids
 
-    def fusion_of_counts(self, counts: Sequence[Tensor], purpose: str = "", cls_only: bool = True) -> FusionPlan:
+    def _join(self, present: Sequence[Tensor], cls_only: bool) -> tuple[Tensor, StackPlan]:
+        """Join [CLS] and the modalities whose tokens these [clips, slots] flag, as `plan_join` does."""
+        return self._join_counts([flags.sum(1) for flags in present], cls_only)
+
+    def _join_counts(self, counts: Sequence[Tensor], cls_only: bool) -> tuple[Tensor, StackPlan]:
         read = [True] + [False] * len(counts) if cls_only else None
-        places, stack = plan_join([torch.ones_like(counts[0]), *counts], self.device, read)
-        return FusionPlan(len(counts[0]), places, self._seeded(stack, purpose, self._joint_depth))
+        return plan_join([torch.ones_like(counts[0]), *counts], self.device, read)
 
-    def _inputs(self, inputs: Language) -> PatchPlan | TextPlan:
-        return inputs.plan()
+    def _count_tokens(self, inputs: Language) -> int:
+        return int(inputs.counts.sum())
+
+    def _patches(self, patches: Patches) -> PatchPlan:
+        return patches.plan()
 
     def _stack(self, present: Tensor) -> StackPlan:
         return plan_stack(present.sum(1), self.device)
@@ -180,7 +181,7 @@ class StaticPlanner(Planner):
         super().__init__(config, device)
         self.padding = padding
 
-    def fusion(self, present: Sequence[Tensor], purpose: str = "", cls_only: bool = True) -> FusionPlan:
+    def _join(self, present: Sequence[Tensor], cls_only: bool) -> tuple[Tensor, StackPlan]:
         clips = present[0].shape[0]
         parts = [present[0].new_ones(clips, 1), *present]
         flags = torch.cat(parts, 1)
@@ -195,11 +196,13 @@ class StaticPlanner(Planner):
             query_lengths = self._with_padding(torch.ones_like(starts), 1)
             subset = Subset(starts, _packing(query_lengths, 1))
             stack = stack._replace(subset=subset, query_lengths=query_lengths)
-        return FusionPlan(clips, torch.cat([part.flatten() for part in by_part]), stack)
+        return torch.cat([part.flatten() for part in by_part]), stack
 
-    def _inputs(self, inputs: Language) -> PatchPlan | TextPlan:
-        assert isinstance(inputs, Patches)
-        return PatchPlan(inputs.source, self._rows(inputs).flatten(), inputs.ids.shape[1], inputs.heights)
+    def _count_tokens(self, inputs: Language) -> int:
+        return inputs.ids.numel()
+
+    def _patches(self, patches: Patches) -> PatchPlan:
+        return PatchPlan(patches.source, self._rows(patches).flatten(), patches.ids.shape[1], patches.heights)
 
     def _stack(self, present: Tensor) -> StackPlan:
         slots = present.shape[1]

@@ -25,6 +25,7 @@ LOCAL_PATHS = ("init", "labels_file")  # recipe fields that say nothing to whoev
 # Fields that only matter in training, or through tensors, which are checked by themselves.
 SHAPE_FIELDS = {"drop_path", "fusion_depth", "decoder_width", "decoder_heads", "joint_decoding", "max_audio_steps"}
 SHAPE_FIELDS |= {"tokenizer", "vocabulary", "max_text_tokens", "classifier_pooler", "linear_classifier"}
+SHAPE_FIELDS |= {"position_std", "contrastive_width"}
 BICUBIC = 3  # Pillow's number for it
 
 logger = logging.getLogger("tvlt_fast")
@@ -43,7 +44,12 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
     path = Path(path)
     if os.path.lexists(path):
         raise WeightsError(f"{path} exists already; choose another name")
-    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    frame_size = [model.recipe.get(side, FRAME_SIZE) for side in ("frame_height", "frame_width")]
+    if frame_size != [FRAME_SIZE, FRAME_SIZE]:
+        raise WeightsError(f"the {format} format takes frames of {FRAME_SIZE} pixels, not of {frame_size}")
+    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if "contrastive_head." not in name}
+    if model.contrastive_head is not None:
+        logger.warning("The %s format has no contrastive head, so the export leaves it out", format)
     table, document = _for_authors(model) if format == "authors" else _for_hugging_face(model)
     theirs, placeless = formats.to_theirs(tensors, table)
     if placeless:
@@ -76,7 +82,8 @@ def _check_config_survives(model: Tvlt, theirs: formats.Tensors, document: dict[
     """Refuse a setting that the format would lose, as the export would then give other answers."""
     again = TvltConfig(**formats.translate(theirs, document, format)[0])
     for name, value in dataclasses.asdict(model.config).items():
-        if name not in SHAPE_FIELDS and value != getattr(again, name):
+        is_idle = name in SHAPE_FIELDS or (name == "pooling" and model.classifier is None)
+        if not is_idle and value != getattr(again, name):
             raise WeightsError(
                 f"the {format} format has no place for {name}={value!r}; train with {name}={getattr(again, name)!r}"
             )

@@ -8,13 +8,19 @@ import torch
 from torch import Tensor
 
 from ...errors import WeightsError
-from ..patches import FRAME_PATCHES
-from . import names
+from . import image_models, names
 
 Tensors = dict[str, Tensor]
 
 SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors")
 VIDEO_HEAD = "decoder.modalities.video.head."
+ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu", "relu": "relu"}
+HUGE_WIDTH = 1280  # ViT-Huge has 16 heads of 80, where the smaller ones' are 64 wide
+# Parts of other vision transformers that ours lacks: LayerScale, norms on queries or before the blocks, more tokens.
+FOREIGN_PARTS = re.compile(
+    r"^(blocks|vit\.encoder|vision_model\.encoder)\.|^(norm_pre|patch_embed)\.|(reg|dist|distillation)_token"
+    r"|register_tokens|pre_layrnorm|class_embedding"
+)
 
 
 def translate(theirs: Tensors, document: dict[str, Any], source: str) -> tuple[dict[str, Any], Tensors]:
@@ -26,10 +32,16 @@ def translate(theirs: Tensors, document: dict[str, Any], source: str) -> tuple[d
     for name, parts in _pairs(table, theirs):
         if all(part in rest for part in parts):
             ours[name] = _to_our_layout(name, torch.cat([rest.pop(part) for part in parts]))
-    if table in (names.ORIGINAL_MAE, names.HUGGING_FACE_MAE):
-        _adapt_image_model(ours)
+    if table is names.SIGLIP:  # its text tower has settings of the same names
+        document = document | {"hidden_act": "gelu_pytorch_tanh"} | document.get("vision_config", {})
     _refuse_other_maths(document, source)
     config = _infer_config(ours, document)
+    if table in names.IMAGE_MODELS:
+        if foreign := [name for name in rest if FOREIGN_PARTS.search(name)]:
+            raise WeightsError(f"{source} is not a plain ViT: TVLT has no part like its {foreign[0]}")
+        image_models.adapt(ours, document, source)
+        config["pooling"] = "mean"
+        rest = {re.sub(r"^classifier\.", "image_classifier.", name): tensor for name, tensor in rest.items()}
     unplaced = [name for name in rest if re.match(r"decoder.*\.\d+\.", name)]
     if unplaced and not config["decoder_depth"]:
         raise WeightsError(f"{source} has a decoder whose layers have names that we do not know, such as {unplaced[0]}")
@@ -58,6 +70,8 @@ def _without_wrappers(tensors: Tensors) -> Tensors:
     tensors = _renamed(tensors, r"^((transformer|module|_orig_mod)\.)+", "")
     if "cls_embedding" in tensors:
         return _renamed(tensors, "^", "tvlt.")
+    if "embeddings.patch_embedding.weight" in tensors:
+        return _renamed(tensors, "^", "vision_model.")
     if "embeddings.cls_token" in tensors:
         tensors = _renamed(tensors, "^", "vit.")
     if "vit.embeddings.cls_token" in tensors:
@@ -74,11 +88,11 @@ def _recognise(tensors: Tensors, source: str) -> names.Names:
     authors = names.AUTHORS
     if "vqa_classifier.4.weight" in tensors:
         authors = authors | names.authors_classifier("vqa_classifier")
-    for table in (authors, names.HUGGING_FACE_TVLT, names.HUGGING_FACE_MAE, names.ORIGINAL_MAE):
+    for table in (authors, names.HUGGING_FACE_TVLT, *names.IMAGE_MODELS):
         if f"{table['video_embedding']}.weight" in tensors:
             return table
     examples = ", ".join(list(tensors)[:3]) or "none"
-    raise WeightsError(f"{source} holds no TVLT or MAE encoder that we know (its first tensors: {examples})")
+    raise WeightsError(f"{source} holds no TVLT, ViT, MAE or SigLIP that we know (its first tensors: {examples})")
 
 
 def _pairs(table: names.Names, tensors: Tensors) -> Iterator[tuple[str, list[str]]]:
@@ -95,7 +109,7 @@ def _to_our_layout(name: str, tensor: Tensor) -> Tensor:
     if name.endswith(("_token", ".modality")):
         return tensor.flatten()
     if name.endswith((".time", ".place")):
-        return tensor[0]
+        return tensor.flatten(0, -2)
     if name.startswith(VIDEO_HEAD):  # they predict pixel by pixel, we channel by channel
         return tensor.unflatten(0, (-1, 3)).transpose(0, 1).flatten(0, 1)
     return tensor
@@ -109,21 +123,12 @@ def _to_their_layout(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _adapt_image_model(tensors: Tensors) -> None:
-    """An image MAE has a position for [CLS], which TVLT lacks, and one mask token, where TVLT has two."""
-    for name in [name for name in tensors if name.endswith(".place") and len(tensors[name]) == FRAME_PATCHES + 1]:
-        if name.startswith("video_embedding") and "cls_token" in tensors:
-            tensors["cls_token"] = tensors["cls_token"] + tensors[name][0]
-        tensors[name] = tensors[name][1:]
-    mask_token = tensors.get("decoder.modalities.video.mask_token")
-    if mask_token is not None:
-        tensors["decoder.modalities.audio.mask_token"] = mask_token
-
-
 def _refuse_other_maths(document: dict[str, Any], source: str) -> None:
     """These Hugging Face settings would load without complaint and then give other results."""
-    if document.get("hidden_act", "gelu") != "gelu":
-        raise WeightsError(f"{source} uses the activation {document['hidden_act']}, and this model only gelu")
+    if document.get("hidden_act", "gelu") not in ACTIVATIONS:
+        raise WeightsError(f"{source} uses the activation {document['hidden_act']}, which this model does not have")
+    if document.get("hidden_act", "gelu") != "gelu" and "decoder_hidden_size" in document:
+        raise WeightsError(f"{source} uses the activation {document['hidden_act']}, and our decoder only gelu")
     if document.get("model_type") == "tvlt" and document.get("layer_norm_eps", 1e-6) != 1e-6:
         raise WeightsError(f"{source} has layer_norm_eps {document['layer_norm_eps']}, and this model only 1e-6")
 
@@ -140,7 +145,8 @@ def _infer_config(tensors: Tensors, document: dict[str, Any]) -> dict[str, Any]:
     config = {
         "width": width,
         "depth": max(depth("encoder"), document.get("num_hidden_layers", 1)),
-        "heads": document.get("num_attention_heads", max(width // 64, 1)),
+        "heads": document.get("num_attention_heads", 16 if width == HUGE_WIDTH else max(width // 64, 1)),
+        "activation": ACTIVATIONS[document.get("hidden_act", "gelu")],
         "decoder_depth": depth("decoder.transformer"),
         "ranking_head": "ranking_head.out.weight" in tensors,
     }

@@ -96,7 +96,8 @@ HUGGING_FACE_TVLT: Names = {
     "classifier.out": "classifier.3",
 }
 
-ORIGINAL_MAE: Names = {
+# timm's ViT, and the original MAE, which adds a decoder to it.
+TIMM: Names = {
     **_TIMM_STACKS,
     "video_embedding": "patch_embed.proj",
     "video_embedding.positions.place": "pos_embed",
@@ -105,7 +106,8 @@ ORIGINAL_MAE: Names = {
     f"{_VIDEO}.head": "decoder_pred",
 }
 
-HUGGING_FACE_MAE: Names = {
+# ViT and MAE.
+HUGGING_FACE_VIT: Names = {
     "cls_token": "vit.embeddings.cls_token",
     "video_embedding": "vit.embeddings.patch_embeddings.projection",
     "video_embedding.positions.place": "vit.embeddings.position_embeddings",
@@ -117,7 +119,19 @@ HUGGING_FACE_MAE: Names = {
     f"{_VIDEO}.head": "decoder.decoder_pred",
 }
 
-# What transformers 5 calls an MAE's tensors, in memory or in what it saves, and what version 4 did.
+_SIGLIP_LAYERS = {"attention_norm": "layer_norm1", "projection": "self_attn.out_proj"}
+_SIGLIP_LAYERS |= {"mlp_norm": "layer_norm2", "up": "mlp.fc1", "down": "mlp.fc2"}
+
+SIGLIP: Names = {
+    "video_embedding": "vision_model.embeddings.patch_embedding",
+    "video_embedding.positions.place": "vision_model.embeddings.position_embedding.weight",
+    **_stack("encoder", "vision_model.encoder.layers", "vision_model.post_layernorm", _SIGLIP_LAYERS),
+    "encoder.blocks.{}.qkv": tuple(f"vision_model.encoder.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
+}
+
+IMAGE_MODELS = TIMM, HUGGING_FACE_VIT, SIGLIP
+
+# What transformers 5 calls a ViT's or an MAE's tensors, in memory or in what it saves, and what version 4 did.
 TRANSFORMERS_5 = {
     r"^decoder\.decoder_encoder\.layer\.": "decoder.decoder_layers.",
     r"^vit\.layers\.": "vit.encoder.layer.",

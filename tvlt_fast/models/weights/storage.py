@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ... import files
 from ...errors import WeightsError
-from . import checksums, formats, hub
+from . import checksums, formats, hub, image_models
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -40,6 +40,7 @@ class Stored:
     document: dict[str, Any]  # our config.json; for other formats, just the labels and any recipe
     model: str = "tvlt"
     tokenizer: str | None = None  # the text of tokenizer.json
+    derived: tuple[str, ...] = ()  # those of `tensors` that the source lacks, and that were made from others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +48,16 @@ class LoadReport:
     loaded: list[str]
     missing: list[str]  # the model's tensors that keep their random start
     unused: list[str]  # the source's tensors that the model has no place for
+    derived: list[str]  # the model's tensors that the source lacks, and that start from its image embeddings
 
     def __str__(self) -> str:
         def brief(names: list[str]) -> str:
-            stems = dict.fromkeys(re.sub(r"\.(weight|bias|positions\.\w+|blocks\..*)$", "", name) for name in names)
+            stems = dict.fromkeys(re.sub(r"\.(weight|bias|(blocks|layers)\..*)$", "", name) for name in names)
             return f" ({', '.join(stems)})" if names else ""
 
+        derived = f"{len(self.derived)} made from the image model's{brief(self.derived)}, " if self.derived else ""
         return (
-            f"{len(self.loaded)} tensors loaded, {len(self.missing)} newly initialised{brief(self.missing)}, "
+            f"{len(self.loaded)} tensors loaded, {derived}{len(self.missing)} newly initialised{brief(self.missing)}, "
             f"{len(self.unused)} unused{brief(self.unused)}"
         )
 
@@ -94,6 +97,8 @@ def read(source: str | PathLike, revision: str | None = None) -> Stored:
         has_config = path.name in FOLDER_TENSOR_FILES and (path.parent / CONFIG_FILE).exists()
         document = json.loads((path.parent / CONFIG_FILE).read_bytes()) if has_config else {}
         tensors, notes = _read_tensors(path)
+        if has_config and (path.parent / image_models.PREPROCESSOR_FILE).exists():
+            notes |= json.loads((path.parent / image_models.PREPROCESSOR_FILE).read_bytes())
         has_tokenizer = has_config and (path.parent / TOKENIZER_FILE).exists()
         tokenizer = (path.parent / TOKENIZER_FILE).read_text("utf-8") if has_tokenizer else None
     except (
@@ -150,7 +155,7 @@ def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]
         raise WeightsError(f"{stored.source} lacks {len(absent)} of the encoder's tensors, such as {absent[0]}")
     check_finite(shared, stored.source)
     model.load_state_dict(shared, strict=False)
-    report = LoadReport(list(shared), missing, unused)
+    report = LoadReport([name for name in shared if name not in stored.derived], missing, unused, list(stored.derived))
     logger.log(logging.WARNING if missing else logging.INFO, "%s: %s", stored.source, report)
     return report
 
@@ -188,9 +193,9 @@ def _download(address: hub.Address) -> Path:
         return address.fetch(str(named))
     folder = named.parent if named.name in FOLDER_TENSOR_FILES else named
     config = address.fetch(str(folder / CONFIG_FILE))
-    if b'"tvlt-fast"' in config.read_bytes():
-        with contextlib.suppress(WeightsError):  # only a model that reads has one
-            address.fetch(str(folder / TOKENIZER_FILE))
+    is_ours = b'"tvlt-fast"' in config.read_bytes()
+    with contextlib.suppress(WeightsError):  # not every model has one
+        address.fetch(str(folder / (TOKENIZER_FILE if is_ours else image_models.PREPROCESSOR_FILE)))
     failures = []
     for name in FOLDER_TENSOR_FILES if folder == named else [named.name]:
         try:

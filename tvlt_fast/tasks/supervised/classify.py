@@ -18,9 +18,11 @@ import tvlt_kernels as ops
 from ...batch import Batch, Cells, ClipSettings
 from ...errors import DataError, SettingError
 from ...models.base import Model
+from ...models.tvlt import Tvlt
 from ...ranks import Ranks
 from ...settings import setting
-from ..inputs import classifier_logits
+from ..inputs import classifier_logits, language_of, own_patches, planner_for
+from ..masks import drop_modalities, drop_patches
 from ..task import Answer, Evaluation, Objective, Task, TaskSpec
 from . import class_metrics
 from .labels import LabelIndex, distinct_labels, label_key, label_name, read_labels
@@ -44,6 +46,8 @@ class ClassifySettings(ModalitySettings, LabelSettings):
     multi_label: bool = setting(False, "a clip may have several classes; by default, if any row lists several")
     label_smoothing: float = setting(0.0, "the share of each training target that is spread evenly", high=0.9)
     class_weights: str = setting("", "'balanced' for the inverse of each class's share, or as in cat=2,dog=0.5")
+    patch_dropout: float = setting(0.0, "the share of TVLT's patches that each training clip loses", high=0.99)
+    modality_dropout: float = setting(0.0, "the share of TVLT's training clips that lose sound or frames", high=1)
 
 
 class ClassLabels(LabelScheme):
@@ -259,11 +263,20 @@ def _given_weights(text: str, scheme: ClassLabels) -> Tensor | None:
     return weights
 
 
+def _training_logits(model: Model, settings: ClassifySettings, batch: Batch) -> Tensor:
+    if not (isinstance(model, Tvlt) and model.training):
+        return classifier_logits(model, batch)
+    inputs = language_of(model, batch), own_patches(model, batch)
+    inputs = drop_modalities(batch.clips, *inputs, settings.modality_dropout)
+    inputs = drop_patches(batch.clips, *inputs, settings.patch_dropout)
+    return model(plan=planner_for(model, batch).summary("classify", *inputs)).float()
+
+
 def build(model: Model, settings: ClassifySettings, _clips: ClipSettings) -> Task:
     labels = checked_labels(model, "classify")
     scheme = MultiLabels(labels) if settings.multi_label else ClassLabels(labels)
     weights = _given_weights(settings.class_weights, scheme)
-    objective = ClassLoss(functools.partial(classifier_logits, model), scheme, settings, weights)
+    objective = ClassLoss(functools.partial(_training_logits, model, settings), scheme, settings, weights)
     task = supervised_task(model, scheme, needs_for(model, settings.modality))
     return dataclasses.replace(task, objectives=[objective])
 
