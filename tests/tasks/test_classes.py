@@ -68,6 +68,18 @@ def test_results_for_each_class_equal_scikit_learns(seed):
     assert result.metrics["mean_class_accuracy"] == pytest.approx(expected[1][expected[3] > 0].mean())
 
 
+def test_many_classes_have_a_sparse_confusion_matrix_whose_picture_shows_those_that_occur():
+    labels = [f"c{number}" for number in range(30_000)]
+    scheme = ClassLabels(labels)
+    logits = F.one_hot(torch.tensor([7, 7, 29_999]), len(labels)).float()
+    kept = [scheme.kept(own, target) for own, target in zip(logits, torch.tensor([7, 12, 29_999]), strict=True)]
+    result = scheme.summary(*map(torch.stack, zip(*kept, strict=True)))
+    assert result.confusion.indices().T.tolist() == [[7, 7], [12, 7], [29_999, 29_999]]
+    assert result.per_class[7] == {"label": "c7", "support": 1, "precision": 0.5, "recall": 1, "f1": 2 / 3}
+    (axes,) = tvlt_fast.draw_confusion(result).axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["c7", "c12", "c29999"]
+
+
 @pytest.mark.parametrize("value", [0.0, math.nan])
 def test_a_model_that_cannot_tell_gets_no_class_right(value):
     assert scored(NAMES, torch.full((5, 5), value)).confusion.trace() == 0

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MultipleLocator
 
 from ..errors import DataError
+from ..tasks.supervised.class_metrics import MAX_DENSE_CLASSES
 from .evaluate import Scores
+from .fonts import Lettering
 from .results import Record
 
 MAX_FILES = 16
@@ -19,7 +20,6 @@ MAX_NAMED_CLASSES = 60  # beyond which a confusion matrix has numbers on its axe
 MAX_COUNTED_CLASSES = 20  # beyond which its cells are too small for their counts
 MAX_NAME = 40  # characters
 TICK_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10_800)
-AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # a $ in a label is a dollar sign
 
 
 def draw_timeline(rows: Sequence[Record]) -> Figure:
@@ -35,9 +35,11 @@ def draw_timeline(rows: Sequence[Record]) -> Figure:
     heights = [0.8 + 0.3 * len(lanes) for lanes in panels.values()]  # inches
     figure = Figure((9, sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
-    for axes, (file, lanes) in zip(grid[:, 0], panels.items(), strict=True):
-        _draw_lanes(axes, by_file[file], lanes)
-        axes.set_title(_shortened(file, 2 * MAX_NAME), loc="left", fontsize="medium", **AS_TYPED)
+    titles = [_shortened(file, 2 * MAX_NAME) for file in panels]
+    lettering = Lettering([*titles, *(_shortened(name) for lanes in panels.values() for name in lanes)])
+    for axes, title, (file, lanes) in zip(grid[:, 0], titles, panels.items(), strict=True):
+        _draw_lanes(axes, by_file[file], lanes, lettering)
+        axes.set_title(lettering.shown(title), loc="left", fontsize="medium", **lettering.style)
     return figure
 
 
@@ -63,7 +65,7 @@ def _values(window: Record) -> dict[str, float]:
     return {name: value for name, value in window.items() if isinstance(value, float) and name not in ("start", "end")}
 
 
-def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray]) -> None:
+def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray], lettering: Lettering) -> None:
     """A lane is full at 1. One with values outside 0 to 1 has its range beside its name."""
     order = np.argsort([window["start"] for window in windows], kind="stable")
     edges = _shown_spans([windows[place] for place in order]).ravel()
@@ -73,13 +75,14 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray])
     for lane, (name, values) in enumerate(lanes.items()):
         low = min(values.min(), 0)
         high = max(values.max(), 1)
-        names.append(_shortened(name) + ("" if (low, high) == (0, 1) else f" ({low:.1f} to {high:.1f})"))
+        extent = "" if (low, high) == (0, 1) else f" ({low:.1f} to {high:.1f})"
+        names.append(lettering.shown(_shortened(name)) + extent)
         zero = lane + 0.5 + 0.9 * low / (high - low)  # the axis points down
         tops = np.full(len(edges) - 1, zero)  # between one window and the next there is nothing
         tops[::2] -= 0.9 * values[order] / (high - low)
         # With an outline, a second of an hour still shows.
         axes.stairs(tops[is_wide], steps, baseline=zero, fill=True, facecolor="C0", edgecolor="C0", linewidth=0.7)
-    axes.set_yticks(range(len(lanes)), names, **AS_TYPED)
+    axes.set_yticks(range(len(lanes)), names, **lettering.style)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(len(lanes) - 0.5, -0.5))
     step = next((step for step in TICK_SECONDS if edges[-1] - edges[0] <= 10 * step), TICK_SECONDS[-1])
     axes.xaxis.set_major_locator(MultipleLocator(step))
@@ -105,7 +108,7 @@ def _clock(seconds: float) -> str:
 
 
 def _shortened(name: str, limit: int = MAX_NAME) -> str:
-    name = " ".join(name.split())
+    name = " ".join(name.split()).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"
 
 
@@ -114,7 +117,14 @@ def draw_confusion(scores: Scores) -> Figure:
     if scores.confusion is None:
         raise DataError("only a classify run with one label a clip has a confusion matrix")
     labels = [row["label"] for row in scores.per_class]
-    counts = scores.confusion.numpy()
+    if scores.confusion.is_sparse:  # too many classes to draw them all
+        occurring = scores.confusion.indices().unique()
+        if len(occurring) > MAX_DENSE_CLASSES:
+            raise DataError(f"a confusion matrix shows up to {MAX_DENSE_CLASSES} classes, not {len(occurring)}")
+        labels = [labels[place] for place in occurring.tolist()]
+        counts = scores.confusion.index_select(0, occurring).index_select(1, occurring).to_dense().numpy()
+    else:
+        counts = scores.confusion.numpy()
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     inches = min(3 + 0.3 * len(labels), 14)
     figure = Figure((inches, inches), layout="constrained")
@@ -122,9 +132,10 @@ def draw_confusion(scores: Scores) -> Figure:
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(labels) <= MAX_NAMED_CLASSES:
-        names = [_shortened(label) for label in labels]
-        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", **AS_TYPED)
-        axes.set_yticks(range(len(names)), names, **AS_TYPED)
+        lettering = Lettering(map(_shortened, labels))
+        names = [lettering.shown(_shortened(label)) for label in labels]
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", **lettering.style)
+        axes.set_yticks(range(len(names)), names, **lettering.style)
     if len(labels) <= MAX_COUNTED_CLASSES:
         for true, predicted in np.argwhere(counts):
             colour = "white" if shares[true, predicted] > 0.5 else "black"

@@ -25,7 +25,7 @@ from ..recipes.runtime import micro_batch_for
 from ..tasks import Task
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
-PAGE_ROWS = 16_384  # whose values a score holds until all are known, to take them in the manifest's order
+PAGE_ROWS = 4096  # whose values a score holds until all are known, to take them in the manifest's order
 NOT_A_NUMBER = "the model's output for it is NaN or infinite"
 
 Progress = Callable[[int, int], None]  # is told how many windows are done, and how many are known to remain

@@ -1,4 +1,4 @@
-"""Results for each class, from all the scored rows' logits."""
+"""Results for each class, from all the scored rows."""
 
 import math
 import statistics
@@ -8,16 +8,29 @@ from torch import Tensor
 
 from ..task import Evaluation
 
+MAX_DENSE_CLASSES = 2000  # beyond which the confusion matrix is a sparse tensor
+
+
+def guess_of(logits: Tensor, target: Tensor) -> Tensor:
+    """The class that a row's logits choose. As in `top1`, a tie or a NaN counts against the `target`."""
+    rival_logit, rival = logits.index_fill(0, target, -math.inf).max(0)
+    return target.where(logits[target] > rival_logit, rival)
+
 
 def of_one_label(labels: list[str], logits: Tensor, targets: Tensor) -> Evaluation:
-    """`targets` has each row's class. As in `top1`, a tie or a NaN counts against it."""
-    is_target = torch.nn.functional.one_hot(targets, len(labels)).bool()
-    rival_logits, rivals = logits.masked_fill(is_target, -math.inf).max(1)
-    guesses = targets.where(logits[is_target] > rival_logits, rivals)
-    confusion = torch.bincount(targets * len(labels) + guesses, minlength=len(labels) ** 2).view(len(labels), -1)
+    return of_guesses(labels, torch.stack(list(map(guess_of, logits, targets))), targets)
+
+
+def of_guesses(labels: list[str], guesses: Tensor, targets: Tensor) -> Evaluation:
+    """Score each row's guessed class against its true one."""
+    classes = len(labels)
+    pairs = torch.stack([targets, guesses])
+    confusion = torch.sparse_coo_tensor(pairs, torch.ones_like(targets), (classes, classes), check_invariants=True)
+    confusion = confusion.coalesce() if classes > MAX_DENSE_CLASSES else confusion.to_dense()
     per_class = []
     recalls = []
-    totals = zip(labels, confusion.diag().tolist(), confusion.sum(1).tolist(), confusion.sum(0).tolist(), strict=True)
+    counts = (rows.bincount(minlength=classes).tolist() for rows in (targets[guesses == targets], targets, guesses))
+    totals = zip(labels, *counts, strict=True)
     for label, hits, support, guessed in totals:
         precision = hits / max(guessed, 1)
         recall = hits / max(support, 1)

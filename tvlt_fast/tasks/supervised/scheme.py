@@ -49,7 +49,7 @@ class LabelScheme(abc.ABC):
 
     scores_unlabelled = False  # whether a row without a label may be scored, for a submission
     metric = "loss"  # see `Evaluator`
-    summarises = False  # whether all rows' logits are kept for `summary`
+    summarises = False  # whether it has a `summary`
 
     @abc.abstractmethod
     def target(self, cells: Cells) -> Tensor:
@@ -74,8 +74,12 @@ class LabelScheme(abc.ABC):
         """From the means of what `row_metrics` gave."""
         return means
 
-    def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
-        """What is no mean over the rows, from all of them at once."""
+    def kept(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """What `summary` needs of a row. With thousands of classes, all rows' logits may not fit in memory."""
+        return logits, target
+
+    def summary(self, logits: Tensor, targets: Tensor, /) -> Evaluation:
+        """Compute the metrics that are no mean over the rows, from what was `kept` of them all."""
         raise NotImplementedError
 
     def submitted(self, logits: Tensor, cells: Cells) -> Answer | None:
@@ -127,7 +131,8 @@ class LabelEvaluator(Evaluator):
             records.append({"loss": loss} | self.scheme.row_metrics(logits, target))
             credits.update(self.scheme.credits(target))
             if self.scheme.summarises:
-                pairs.append((logits.numpy(), target.numpy()))
+                kept_logits, kept_target = self.scheme.kept(logits, target)
+                pairs.append((kept_logits.numpy(), kept_target.numpy()))
         submission = [answer for part in rows.ranks.gather(answers) for answer in part]
         means = gather_means(records, rows.ranks)
         if not means:
