@@ -67,7 +67,7 @@ def test_one_clip(timed, seconds, frames, contender):
 @functools.cache
 def spoken():
     pytest.importorskip("piper", reason="piper-tts is not installed")
-    from tvlt_fast.media.bridges import Speaker
+    from tvlt_fast.data.shards.speech import Speaker
 
     return Speaker("en_US-ljspeech-medium").speak(5 * SPEECH)
 
@@ -85,7 +85,7 @@ def test_textless_beside_recognition_and_the_text_model(timed, seconds, frames, 
         return
     import scipy.signal
 
-    from tvlt_fast.media.bridges import Transcriber
+    from tvlt_fast.data.shards.speech import Transcriber
 
     recogniser = Transcriber(contender, DEVICE)
     model = Tvlt(TvltConfig(language="text")).to(DEVICE)

@@ -66,7 +66,7 @@ def use_cores(count):
 def our_batches(source, size=CLIPS, workers=0, decoder="pyav"):
     spans = (range(at, at + size) for at in itertools.count(0, size))
     options = {"seed": 0, "training": True, "workers": workers, "device": DEVICE, "decoder": decoder}
-    return load_batches(open_source(source), spans, SETTINGS, **options)
+    return load_batches(open_source(source), spans, SETTINGS, cache_bytes=0, **options)  # time decoding
 
 
 def authors_batches(path, seconds):

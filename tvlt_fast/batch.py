@@ -58,7 +58,7 @@ class ClipInfo:
     captions: tuple[str, ...] = ()  # the few nearest to the window, nearest first
     cells: Cells = dataclasses.field(default_factory=dict)  # the row's labels and other columns
     origin: tuple[str, float] = dataclasses.field(default=("", 0.0), compare=False)  # its frames' file and time
-    window: tuple[float, float] = (0.0, 0.0)  # its start and end in its file, where all of a row's windows are read
+    window: tuple[float, float] = dataclasses.field(default=(0.0, 0.0), compare=False)  # its start and end in its file
     partner_seed: int = 0  # so that a borrowed partner's frames are augmented as in its own batch
 
     def random(self, purpose: str) -> np.random.Generator:

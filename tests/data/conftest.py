@@ -1,4 +1,5 @@
 import pytest
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from tests.media.support import picture, write_video
 
@@ -13,3 +14,9 @@ def folder(tmp_path_factory):
         )
     (folder / "bad.mp4").touch()
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _deaths_noticed_quickly(monkeypatch):
+    """torch looks for dead workers only after waiting five seconds for a batch."""
+    monkeypatch.setattr(_MultiProcessingDataLoaderIter._try_get_data, "__defaults__", (0.1,))

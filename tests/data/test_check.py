@@ -33,13 +33,13 @@ def test_every_problem_is_listed_with_its_row_and_the_rest_is_summed(manifest, q
     assert found == {
         3: ("absent.mp4", "unusable"),
         4: ("mute\x1b[2J.mp4", "without_sound"),
-        5: ("sound.mp4", "unusable"),
+        5: ("sound.mp4", "without_picture"),
         6: ("cut.mp4", "cut_short"),
         8: ("good.mp4", "cut_short"),
         10: ("absent.wav", "unusable"),
     } | ({} if quick else {7: ("damaged.mp4", "unusable")})
-    assert (report["rows"], report["usable"], report["images"]) == (10, 6 + quick, 1)
-    assert 3600 * report["hours"] == pytest.approx(4 + 4 + 10 + 4 + 4 + 2 + 20 * quick, abs=1.5)
+    assert (report["rows"], report["usable"], report["images"]) == (10, 7 + quick, 1)
+    assert 3600 * report["hours"] == pytest.approx(4 + 4 + 4 + 10 + 4 + 4 + 2 + 20 * quick, abs=1.5)
 
 
 def test_the_table_gives_reasons_and_obeys_no_file_name(manifest):

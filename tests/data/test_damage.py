@@ -12,7 +12,7 @@ from tests.data.support import SETTINGS, batches
 from tests.media.support import write_video
 from tests.train.support import cli, snapshot
 from tvlt_fast.batch import ClipSettings, Needs
-from tvlt_fast.data.loading.reader import open_row
+from tvlt_fast.data.loading.row_decoder import open_row
 from tvlt_fast.data.shards import prepare as preparing
 from tvlt_fast.data.shards import shard_segment
 from tvlt_fast.data.shards.prepare import prepare

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from unittest import mock
 
 import numpy as np
 import PIL.Image
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 from tests.data.support import batches, contents
 from tests.media.support import cut_short, numbers_of, picture, sweep, write_video
 from tvlt_fast.batch import ClipSettings
-from tvlt_fast.data.loading import reader, workers
+from tvlt_fast.data.loading import row_decoder, workers
 from tvlt_fast.data.loading.sampling import make_jobs, share_out
 from tvlt_fast.data.loading.workers import Workers
 from tvlt_fast.errors import DataError
@@ -114,8 +115,8 @@ def test_workers_do_not_collect_the_parents_garbage(folder, tmp_path, monkeypatc
         def __del__(self):
             (tmp_path / str(os.getpid())).touch()
 
-    open_segment = reader.OpenSegment
-    monkeypatch.setattr(reader, "OpenSegment", lambda segment: (gc.collect(), open_segment(segment))[1])
+    open_segment = row_decoder.OpenSegment
+    monkeypatch.setattr(row_decoder, "OpenSegment", lambda segment: (gc.collect(), open_segment(segment))[1])
     garbage = Garbage()
     garbage.cycle = garbage
     gc.collect()  # it is now old, so that only a full collection finds it
@@ -137,9 +138,11 @@ def test_a_killed_worker_is_replaced_and_no_clip_changes(folder):
     "fault", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: time.sleep(600)], ids=["crash", "hang"]
 )
 def test_a_file_that_crashes_or_hangs_the_decoder_is_named_and_skipped(folder, monkeypatch, fault):
-    open_segment = reader.OpenSegment
+    open_segment = row_decoder.OpenSegment
     monkeypatch.setattr(
-        reader, "OpenSegment", lambda segment: fault() if segment.video.endswith("3.mkv") else open_segment(segment)
+        row_decoder,
+        "OpenSegment",
+        lambda segment: fault() if segment.video.endswith("3.mkv") else open_segment(segment),
     )
     monkeypatch.setattr(workers, "DECODE_SECONDS", 2)
     loaded = list(batches(folder, 12, workers=1))
@@ -160,3 +163,20 @@ def test_a_parent_that_hangs_up_on_a_worker_causes_no_traceback(capfd):
     os.close(fetched.detach())  # which the worker serves only after the other
     answers.close()
     assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("window", "cache_bytes", "opened"),
+    [(200_000, 2**31, 5), (200_000, 2**20, 20), (44_100, 2**31, 20)],
+    ids=["short rows", "too many rows", "rows of several windows"],
+)
+def test_short_rows_are_decoded_once_and_give_the_same_clips(
+    folder, tmp_path, monkeypatch, window, cache_bytes, opened
+):
+    (table := tmp_path / "m.csv").write_text("video\n" + "".join(f"{folder}/{row}.mkv\n" for row in range(5)))
+    settings = ClipSettings(num_frames=1, window_samples=window)
+    expected = contents(batches(table, 20, settings=settings, cache_bytes=0))
+    opening = mock.Mock(wraps=row_decoder.OpenSegment)
+    monkeypatch.setattr(row_decoder, "OpenSegment", opening)
+    assert contents(batches(table, 20, settings=settings, cache_bytes=cache_bytes)) == expected
+    assert opening.call_count == opened

@@ -12,7 +12,7 @@ from tests.tasks.support import as_json, train, write_manifest
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.loading.dataset import ClipDataset
 from tvlt_fast.data.loading.decoders import Packing
-from tvlt_fast.data.loading.reader import open_row
+from tvlt_fast.data.loading.row_decoder import open_row
 from tvlt_fast.data.loading.survey import survey
 from tvlt_fast.data.shards.prepare import prepare
 from tvlt_fast.data.sources.source import open_source

@@ -1,10 +1,14 @@
+import collections
 import os
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tvlt_fast.data.sources.groups import row_groups
 from tvlt_fast.data.sources.manifest import Manifest
 from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.data.sources.splits import assign_splits, real_names, rows_of_split
@@ -64,3 +68,55 @@ def test_a_video_is_known_by_its_real_path(tmp_path_factory, paths):
     expected = [os.path.realpath(root / path) for path in paths]
     assert found["real_path"].to_pylist() == list(map(os.fsencode, expected))
     assert found["real_name"].to_pylist() == [os.path.relpath(path, root) for path in expected]
+
+
+def held_out(manifest, **options):
+    splits = assign_splits(manifest, real_names(manifest), 0.1, 0, **options)
+    return manifest.select(pc.equal(splits, "val"))
+
+
+@pytest.mark.parametrize(("column", "group_by"), [("group", ""), ("speaker", "Speaker")])
+@pytest.mark.parametrize("classes", [None, [[str(row % 2)] for row in range(60)]])
+def test_a_group_stays_together(tmp_path, column, group_by, classes):
+    manifest = read(tmp_path, f"video,{column}\n" + "".join(f"{row}.mp4,s{row // 10}\n" for row in range(60)))
+    speakers = held_out(manifest, classes=classes, group_by=group_by).table[column].to_pylist()
+    assert (len(speakers), len(set(speakers))) == (10, 1)
+    assert len(set(held_out(manifest, group_by="none").table[column].to_pylist())) > 1
+
+
+def test_ucf_101s_clips_of_one_video_stay_together(tmp_path):
+    names = [f"Punch/v_Punch_g{group:02}_c{clip:02}.avi\n" for group in range(25) for clip in range(4)]
+    groups = [name[:-8] for name in held_out(read(tmp_path, "video\n" + "".join(names))).sources.to_pylist()]
+    assert set(collections.Counter(groups).values()) == {4}
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from([None, *"abcdef"])), min_size=1, max_size=15))
+@settings(max_examples=50)
+def test_rows_are_joined_through_shared_videos_and_groups_and_no_further(tmp_path_factory, rows):
+    table = pa.table({"video": [str(video) for video, _ in rows], "group": [group for _, group in rows]})
+    manifest = Manifest("m", tmp_path_factory.getbasetemp(), table)
+    numbers = row_groups(manifest, real_names(manifest), "").indices.to_numpy()
+    linked = np.array([[a[0] == b[0] or (a[1] is not None and a[1] == b[1]) for b in rows] for a in rows])
+    assert np.array_equal(numbers[:, None] == numbers, np.linalg.matrix_power(linked, len(rows)))
+
+
+def test_a_fold_is_held_out(tmp_path):
+    manifest = read(tmp_path, "video,fold\na,0\nb,1.0\nc,fold1\nd,10\n")
+    assert [held_out(manifest, fold=fold).sources.to_pylist() for fold in (0, 1)] == [["a"], ["b", "c"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("video\na\n", {"fold": 1}, "no column named fold"),
+        ("video,fold\na,1\nb,2\n", {"fold": 0}, "--fold 0 must be one of two or more folds; .* has 1, 2"),
+        ("video,fold\na,1\nb,\n", {"fold": 1}, "row 3: fold must be a whole number"),
+        ("video,fold\na,1\na,2\n", {"fold": 1}, "row 3: video 'a' is in both train and val"),
+        ("video,fold,split\na,1,train\nb,2,train\n", {"fold": 1}, "remove its split column"),
+        ("video,label\na,x\n", {"group_by": "speaker"}, "no column named speaker to group by; it has label"),
+        ("video,who,split\na,x,train\nb,x,val\n", {"group_by": "who"}, "row 2: who 'x' is in both train and val"),
+    ],
+)
+def test_a_fold_or_a_group_that_cannot_be_held_out_is_refused(tmp_path, text, options, message):
+    with pytest.raises(DataError, match=message):
+        held_out(read(tmp_path, text), **options)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.data.support import batches
-from tvlt_fast.data.loading import reader, workers
+from tvlt_fast.data.loading import row_decoder, workers
 from tvlt_fast.data.loading.workers import Workers
 from tvlt_fast.errors import DataError
 
@@ -26,14 +26,14 @@ def test_an_error_is_no_death_and_is_not_tried_again(tmp_path, count, kind):
 
 
 def test_an_error_on_one_file_skips_that_file(folder, monkeypatch):
-    open_segment = reader.OpenSegment
-    monkeypatch.setattr(reader, "OpenSegment", lambda row: 1 / 0 if "3.mkv" in row.video else open_segment(row))
+    open_segment = row_decoder.OpenSegment
+    monkeypatch.setattr(row_decoder, "OpenSegment", lambda row: 1 / 0 if "3.mkv" in row.video else open_segment(row))
     skipped = {failure for batch in batches(folder, 12, workers=1) for failure in batch.skipped}
     assert (str(folder / "3.mkv"), "reading it failed with ZeroDivisionError: division by zero") in skipped
 
 
 def test_a_lack_of_memory_is_not_blamed_on_a_file(folder, monkeypatch):
-    monkeypatch.setattr(reader, "OpenSegment", lambda _row: bytes(2**60))
+    monkeypatch.setattr(row_decoder, "OpenSegment", lambda _row: bytes(2**60))
     with pytest.raises(DataError, match="memory ran out while"):
         next(batches(folder, 4))
 

@@ -20,7 +20,7 @@ from tests.media.test_sound import with_damaged_sound
 from tests.train.support import cli
 from tvlt_fast import MediaError, load_clip
 from tvlt_fast.batch import SOUND, ClipSettings
-from tvlt_fast.data.loading.reader import open_row
+from tvlt_fast.data.loading.row_decoder import open_row
 from tvlt_fast.data.loading.windows import WindowReader
 from tvlt_fast.data.sources.source import open_inputs
 from tvlt_fast.media import container, frames, sound
@@ -228,3 +228,33 @@ def test_damaged_sound_costs_the_windows_that_it_would_cost_alone(stride, lost, 
     for failure in whole.failures:
         with pytest.raises(MediaError, match=failure.reason):
             load_clip(path, *failure.window)
+
+
+def with_a_hole(path, first, last):
+    data = bytearray(path.read_bytes())
+    data[int(first * len(data)) : int(last * len(data))] = bytes(int(last * len(data)) - int(first * len(data)))
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("damaged", ["picture", "sound"])
+def test_the_windows_after_damage_do_not_each_decode_from_the_key_frame(tmp_path, monkeypatch, damaged):
+    options = {"g": "300", "sc_threshold": "0", "preset": "ultrafast", "muxer": {"movflags": "faststart"}}
+    path = write_video(tmp_path / "a.mp4", 40, audio=None if damaged == "picture" else "aac", **options)
+    path = with_a_hole(path, 0.25, 0.26) if damaged == "picture" else with_damaged_sound(path, 10.3, 29.7)
+    runs = mock.Mock(wraps=frames._decode_run)
+    monkeypatch.setattr(frames, "_decode_run", runs)
+    (whole,) = read(path, batch_size=40)
+    lost = [round(failure.window[0]) for failure in whole.failures]
+    assert lost == list(range(lost[0], 30))  # up to the next key frame
+    assert 5 < lost[0] < 15
+    assert numbers_of(whole.batch.video[:, 0]) == [10 * start for start in range(40) if start not in lost]
+    assert runs.call_count <= 8
+    with pytest.raises(MediaError):
+        load_clip(path, 29, 30, num_frames=2)
+
+
+def test_each_row_is_finished_once_with_its_last_window(tmp_path):
+    paths = [write_video(tmp_path / f"{row}.mp4", seconds, audio=None) for row, seconds in enumerate([1, 5, 2])]
+    reads = read([*paths, tmp_path / "absent.mp4"], batch_size=2)
+    assert [read.finished for read in reads] == [[0], [2, 3], [], [], [1]]

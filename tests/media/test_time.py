@@ -1,8 +1,6 @@
 """The frame is the one on screen at its time, or there is an error, however the file's flags and clock mislead."""
 
 import os
-import signal
-import time
 from unittest import mock
 
 import numpy as np
@@ -14,9 +12,9 @@ from hypothesis import strategies as st
 from tests.media.support import numbers_of, picture, remux, sweep, write_video
 from tests.media.test_frames import KINDS
 from tvlt_fast import MediaError, load_clip, load_waveform
-from tvlt_fast.data.loading import workers
-from tvlt_fast.media import clock, pes, recent
+from tvlt_fast.media import clock, recent
 from tvlt_fast.media.container import Container
+from tvlt_fast.media.encode import VideoWriter
 from tvlt_fast.media.segment import OpenSegment, Segment
 
 JOINABLE = {
@@ -128,40 +126,20 @@ def calls_of(monkeypatch, module, name):
 
 @pytest.mark.parametrize("jump", [0, -0.5, -3, 11])
 @pytest.mark.parametrize("suffix", ["ts", "m2ts", "vob"])
-def test_a_small_late_jump_is_found_and_a_steady_recording_is_not_demuxed(
-    recorded, tmp_path, monkeypatch, suffix, jump
-):
+def test_a_small_late_jump_is_found(recorded, tmp_path, suffix, jump):
     path = with_a_late_jump(recorded, tmp_path / f"long.{suffix}", jump)
-    monkeypatch.setattr(pes, "BLOCK", 1000)  # so that some headers lie across two
-    reads = calls_of(monkeypatch, clock, "_read_spans")
     assert [number_at(path, time) for time in (1, 99, 101, 119)] == [10, 990, 1010, 1190]
     assert load_clip(path).end == pytest.approx(120)
-    assert reads.call_count == (jump != 0 or suffix == "vob")  # which stamps few of such small frames
 
 
 def test_a_large_recording_is_scanned_once_for_all_processes_until_it_changes(recorded, tmp_path, monkeypatch):
     monkeypatch.setattr(recent, "LARGE_FILE", 2**20)
-    scans = calls_of(monkeypatch, pes, "has_one_clock")
+    scans = calls_of(monkeypatch, clock, "find_splices")
     for jump, expected in [(0, 1), (0, 1), (-3, 2), (-3, 3)]:
         if expected > scans.call_count:
             path = with_a_late_jump(recorded, tmp_path / "long.ts", jump)
         recent.notes_on.cache_clear()  # as in another process
         assert (number_at(path, 101), scans.call_count) == (1010, expected)
-
-
-def test_a_slow_disk_does_not_make_the_scan_a_hang(recorded, tmp_path, monkeypatch):
-    path = with_a_late_jump(recorded, tmp_path / "long.ts", 0)
-    stamps_in = pes._stamps_in
-    monkeypatch.setattr(pes, "BLOCK", 2**30)
-    monkeypatch.setattr(pes, "_stamps_in", lambda data: time.sleep(1.2) or stamps_in(data))
-    monkeypatch.setattr(workers, "DECODE_SECONDS", 1)
-    pool = workers.Workers(1)
-
-    def scan(row):
-        with pool.reading(row, str(path)):
-            return pes.has_one_clock(path), signal.alarm(0)
-
-    assert list(pool.map(scan, [0])) == [(True, 1)]
 
 
 @pytest.mark.parametrize(
@@ -226,3 +204,26 @@ def test_a_segment_of_days_is_refused_and_a_part_of_it_is_not(tmp_path):
         OpenSegment(Segment(path))
     with OpenSegment(Segment(path, start=400_000, end=400_010)) as segment:
         assert numbers_of(segment.frames([400_000])) == [1]
+
+
+def test_a_window_of_an_ogg_file_is_on_time_when_the_file_is_first_opened(tmp_path):
+    """FFmpeg stamps the page that a seek lands in from the seek's target, once it has read through the file."""
+    path = tmp_path / "a.ogg"
+    with VideoWriter(path) as writer:
+        writer.add_audio("vorbis", layout="stereo", strict="experimental")
+        writer.write_sound(np.tile(sweep(np.arange(3 * 44_100) / 44_100), (2, 1)))
+    whole = load_waveform(path)
+    for first in range(4410, 120_000, 8820):
+        recent.notes_on.cache_clear()
+        window = load_waveform(path, first / 44_100, (first + 4410) / 44_100)
+        torch.testing.assert_close(window, whole[first : first + 4410], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+@pytest.mark.parametrize("numbers", [[0], [0, 1, 2]], ids=["a cover", "a short film"])
+def test_the_last_picture_stays_while_the_sound_goes_on(tmp_path, name, numbers):
+    clip = load_clip(write_video(tmp_path / name, 5, numbers=numbers, bf="0"), num_frames=4)
+    assert clip.end == pytest.approx(5, abs=0.05)
+    assert numbers_of(clip.frames) == [0, *3 * numbers[-1:]]
+    heard = np.arange(4 * 44_100, 4 * 44_100 + 4410)
+    assert np.abs(clip.waveform.numpy()[heard]).max() == pytest.approx(0.25, abs=0.03)

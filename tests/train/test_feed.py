@@ -15,7 +15,7 @@ from tests.tasks.support import rows_of, train, write_manifest
 from tests.train.support import QUICK, cli, finish, metrics, start, train_arguments
 from tvlt_fast import Tvlt
 from tvlt_fast.batch import Needs
-from tvlt_fast.data.loading import reader
+from tvlt_fast.data.loading import jobs, row_decoder
 from tvlt_fast.data.shards.prepare import prepare
 from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.training import feed
@@ -45,7 +45,7 @@ def test_headers_foretell_the_decoded_clips(ragged, tmp_path, monkeypatch, needs
         prepare(open_source(ragged), ragged := tmp_path, SETTINGS, 0)
     decoded = list(batches(ragged, 24, needs=needs))
     if prepared:
-        monkeypatch.setattr(reader, "open_row", None)  # the index is enough
+        monkeypatch.setattr(row_decoder, "open_row", None)  # the index is enough
     headers = batches(ragged, 24, needs=needs, headers_only=True)
     for foretold, batch in zip(headers, decoded, strict=True):
         assert foretold.clips == [dataclasses.replace(clip, speech=()) for clip in batch.clips]
@@ -90,16 +90,16 @@ def test_a_file_whose_header_misleads_is_not_counted_in_place_of_its_stand_in(ra
 def test_a_few_micro_batches_are_alive_whatever_the_batch(clips, tmp_path, monkeypatch):
     alive = weakref.WeakSet()
     most = []
-    collate = reader.Reader._collate
+    collate = jobs.stack_clips
 
-    def counting(self, *arguments):
-        batch = collate(self, *arguments)
+    def counting(*arguments):
+        batch = collate(*arguments)
         if batch.video.numel():
             alive.add(batch.video)
             most.append(len(alive))
         return batch
 
-    monkeypatch.setattr(reader.Reader, "_collate", counting)
+    monkeypatch.setattr(jobs, "stack_clips", counting)
     cli(*train_arguments(clips, tmp_path, steps=1, batch=48, micro_batch=2))
     assert len(most) >= 24
     assert max(most) <= 6

@@ -9,7 +9,7 @@ import torch
 from tests.kernels.support import DEVICE
 from tests.tasks.support import CPU, train
 from tests.train.support import metrics
-from tvlt_fast.data.loading import reader
+from tvlt_fast.data.loading import loader
 from tvlt_fast.errors import SettingError
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.ranks import Ranks
@@ -147,16 +147,16 @@ def test_a_large_step_is_read_twice_and_never_held(clips, tmp_path, monkeypatch)
     whole = train("vatt-tiny", clips, tmp_path / "whole", **fields)
     alive = weakref.WeakSet()
     most = []
-    collate = reader.Reader._collate
+    run_job = loader.run_job
 
-    def counting(self, *arguments):
-        batch = collate(self, *arguments)
-        if self.training:
-            alive.add(batch.video)
+    def counting(decoder, *arguments):
+        result = run_job(decoder, *arguments)
+        if decoder.training:
+            alive.add(result.batch.video)
             most.append(len(alive))
-        return batch
+        return result
 
-    monkeypatch.setattr(reader.Reader, "_collate", counting)
+    monkeypatch.setattr(loader, "run_job", counting)
     monkeypatch.setattr(feed, "HELD_WHOLE", 4)
     cached = train("vatt-tiny", clips, tmp_path / "cached", **fields, micro_batch=1)
     assert len(most) == 2 * 2 * 10

@@ -10,7 +10,7 @@ import torch
 
 from tests.tasks.support import rows_of, write_manifest
 from tests.train.support import cli, finish, losses, metrics, start, train_arguments, wait_until
-from tvlt_fast.data.loading import reader
+from tvlt_fast.data.loading import loader
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.models.weights.storage import checkpoints_of
 from tvlt_fast.runs import checkpoints, logs
@@ -61,7 +61,7 @@ def fail():
 @pytest.mark.parametrize(
     ("owner", "name", "number", "action", "step"),
     [
-        (reader.Reader, "_collate", 4, terminate_and_hang, 2),  # the first call checks the validation rows
+        (loader, "run_job", 4, terminate_and_hang, 2),  # the first call checks the validation rows
         (Trainer, "accumulate", 3, terminate_and_hang, 2),
         (loop, "score", 1, terminate_and_hang, 4),
         (loop, "score", 2, terminate_and_hang, 6),
@@ -163,16 +163,16 @@ def test_a_full_disk_under_tensorboard_gets_a_message(clips, tmp_path, monkeypat
 HANGING = """
 import os, sys, time
 from tvlt_fast.cli import main
-from tvlt_fast.data import reader
+from tvlt_fast.data.loading import loader
 
-out, read = sys.argv[sys.argv.index("--out") + 1], reader.Reader.read
+out, read = sys.argv[sys.argv.index("--out") + 1], loader.run_job
 
-def hang_at_step_3(self, job, *rest):
-    if self.training and job.positions.start >= 12 and os.environ["RANK"] == "1":
+def hang_at_step_3(decoder, seed, job, *rest):
+    if decoder.training and job.positions.start >= 12 and os.environ["RANK"] == "1":
         time.sleep(600)
-    return read(self, job, *rest)
+    return read(decoder, seed, job, *rest)
 
-reader.Reader.read = hang_at_step_3
+loader.run_job = hang_at_step_3
 main()
 """
 

@@ -6,8 +6,8 @@ import click
 
 from ..data.shards.prepare import prepare
 from ..data.shards.shard_index import SKIPPED_FILE
+from ..data.shards.speech import Speaker, Transcriber
 from ..data.sources.source import open_source
-from ..media.bridges import Speaker, Transcriber
 from ..ranks import pick_device
 from ..recipes.recipe import Recipe
 from .options import given, recipe_options, workers_option

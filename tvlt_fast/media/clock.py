@@ -21,7 +21,7 @@ PROBE_RATIO = 1.4  # a restart is then nearer to the probe after it than the sta
 
 
 @dataclasses.dataclass
-class Span:
+class ClockRun:
     """Consecutive packets of one stream that are on one clock. Times are that clock's, in seconds."""
 
     first_byte: int
@@ -32,7 +32,7 @@ class Span:
     key_frames: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # each one's time and byte
     shift: float = 0.0  # what puts it on the first span's clock
 
-    def shared_bytes(self, other: "Span") -> int:
+    def shared_bytes(self, other: "ClockRun") -> int:
         """Negative if they lie apart."""
         return min(self.last_byte, other.last_byte) - max(self.first_byte, other.first_byte)
 
@@ -40,7 +40,7 @@ class Span:
 class Splices:
     """Puts every packet of a file with several clocks on the first of them."""
 
-    def __init__(self, spans: dict[int, list[Span]], main: int) -> None:
+    def __init__(self, spans: dict[int, list[ClockRun]], main: int) -> None:
         self._spans = spans
         self._key_frames = [(time + span.shift, byte) for span in spans[main] for time, byte in span.key_frames]
         self.end = spans[main][-1].end + spans[main][-1].shift
@@ -90,7 +90,7 @@ def find_splices(demuxer: Any, streams: list[Any], may_jump: bool) -> Splices | 
     return Splices(spans, main.index)
 
 
-def _plays_through(sound: Span, before: Span, after: Span) -> bool:
+def _plays_through(sound: ClockRun, before: ClockRun, after: ClockRun) -> bool:
     """The picture then only stood still, and the clock went on."""
     is_there = sound.first_byte < after.first_byte and sound.last_byte > before.last_byte
     return is_there and sound.start < (before.end + after.start) / 2 < sound.end
@@ -117,8 +117,8 @@ def _probe(demuxer: Any, stream: Any, byte: int) -> tuple[int, float] | None:
     return None
 
 
-def _read_spans(demuxer: Any, streams: list[Any]) -> dict[int, list[Span]]:
-    spans: dict[int, list[Span]] = {}
+def _read_spans(demuxer: Any, streams: list[Any]) -> dict[int, list[ClockRun]]:
+    spans: dict[int, list[ClockRun]] = {}
     tick = {stream.index: float(stream.time_base) for stream in streams}
     last_due: dict[int, float] = {}
     delay: dict[int, float] = {}  # from the decoding of a span's first packet to its display
@@ -134,7 +134,7 @@ def _read_spans(demuxer: Any, streams: list[Any]) -> dict[int, list[Span]]:
         step = due - last_due.get(index, math.inf)
         is_gap = step > MAX_STEP_FORWARD + 2 * length
         if packet.pos is not None and (is_gap or step < -MAX_STEP_BACK):
-            spans.setdefault(index, []).append(Span(packet.pos, packet.pos, shown, shown, is_gap))
+            spans.setdefault(index, []).append(ClockRun(packet.pos, packet.pos, shown, shown, is_gap))
             delay[index] = shown - due
         if index not in spans:
             continue

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -14,12 +15,13 @@ import av
 from av.stream import Disposition
 
 from ..errors import MediaError
-from . import audio_decoder, clock, demuxing, headers, images, pes, recent
+from . import audio_decoder, clock, demuxing, headers, images, recent
 
 MAX_VIDEO_PIXELS = 8_192**2
 MAX_CHANNELS = 64
 SAMPLE_RATES = range(1_000, 768_001)
 MAX_REFRESH_FRAMES = 1024  # how long the picture may take to build up at the start of a file
+MAX_OVERHANG = 1.0  # seconds of sound after the last frame that are taken for an encoder's padding, and dropped
 KEEP_OPEN_SECONDS = 60  # a file without an index that is longer than this stays open for its next window
 
 # FFmpeg's names of formats.
@@ -27,6 +29,8 @@ SPLICED = ("mpegts", "mpeg")  # made to be joined, so each part says how it is d
 PROBED = (*SPLICED, "ogg", "flac")  # sought by bisection, which a second clock leads astray
 STAMPED = ("matroska,webm", "flv")  # every packet has a time of its own, and the index is optional
 COUNTED = ("mp3", "aac", "ac3", "eac3")  # a packet's time is known by counting all before it
+# These stamp blocks or pages, not packets. In so many from where a seek lands, FFmpeg's stamps can be a second off.
+MISSTAMPED_BLOCKS = {"mpeg": 2, "ogg": 1}
 
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore transparency
 # PyAV 18 raises on tags that are not UTF-8 unless it is told not to; 19 neither raises nor takes the argument.
@@ -41,7 +45,7 @@ class Container:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
         self.name = os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
         self._source = path, byte_range
-        self._path = path = Path(path).absolute()
+        path = Path(path).absolute()
         with self.reporting():
             status = path.stat()
             if not path.is_file():
@@ -222,8 +226,7 @@ class Container:
             return None if is_steady else clock.find_splices(self.av, self._streams, may_jump=False)
         if recent.is_marked_steady(self._identity, self.size):
             return None
-        is_steady = pes.has_one_clock(self._path)
-        splices = None if is_steady else clock.find_splices(self.av, self._streams, may_jump=True)
+        splices = clock.find_splices(self.av, self._streams, may_jump=True)
         if splices is None:
             recent.mark_steady(self._identity, self.size)
         return splices
@@ -249,10 +252,17 @@ class Container:
         if self.is_still:
             return 0.0
         ends = [end for end in map(self._cut_off_at, self._streams) if end is not None]
-        duration = min(ends) if ends else self._stream_end(self._main)
+        duration = min(ends) if ends else self._end_of_playback()
         if duration <= 0:
             raise self.error("it ends before its first frame")
         return duration
+
+    def _end_of_playback(self) -> float:
+        """Where the picture ends, unless the sound goes on well beyond it. The last frame then stays on screen."""
+        end = self._stream_end(self._main)
+        claimed = (self.av.duration or math.inf) / av.time_base  # saves most files a seek
+        may_go_on = self.video and self.audio and claimed > end + MAX_OVERHANG
+        return self.sound_duration if may_go_on and self.sound_duration > end + MAX_OVERHANG else end
 
     @property
     def sound_duration(self) -> float:
@@ -336,8 +346,8 @@ class Container:
             packets = demuxing.demux(self._demuxer, stream)
             if self._splices:
                 packets = self._splices.restamped(stream, packets)
-            if self.format == "mpeg" and not at_start:
-                packets = demuxing.after_first_blocks(packets)
+            if self.format in MISSTAMPED_BLOCKS and not at_start:
+                packets = demuxing.after_first_blocks(packets, MISSTAMPED_BLOCKS[self.format])
             packets = itertools.dropwhile(lambda packet: not packet.is_keyframe or self.stamp(packet) is None, packets)
             if stream is self._main and not stream.frames:  # a table of all frames has one clock by its nature
                 packets = self._on_one_clock(stream, packets)

@@ -44,11 +44,11 @@ def preferred(streams: Any) -> Any:
     return min(streams, key=lambda stream: not stream.disposition & Disposition.default, default=None)
 
 
-def after_first_blocks(packets: Iterator[Any]) -> Iterator[Any]:
-    """An MPEG program stream stamps blocks, not frames. In the block that a seek lands in, the stamps are off."""
+def after_first_blocks(packets: Iterator[Any], count: int) -> Iterator[Any]:
+    """Skip the packets of the first `count` blocks of the file that they come from."""
     blocks = set()
     for packet in packets:
         blocks.add(packet.pos)
-        if len(blocks - {None}) > 2:
+        if len(blocks - {None}) > count:
             return itertools.chain([packet], packets)
     return packets

@@ -95,7 +95,7 @@ def stretches(file: Container, times: Iterable[float]) -> Iterator[list[float]]:
         if not stretch:
             began = time
         elif time - stretch[-1] > SEEK_GAP or time - began > STRETCH:
-            earlier = bisect.bisect_left(_allowing_for_rounding(file, stretch), _key_frame_by(file, time))
+            earlier = bisect.bisect_left(_allowing_for_rounding(file, stretch), key_frame_by(file, time))
             if earlier:
                 yield stretch[:earlier]
             stretch = stretch[earlier:]
@@ -104,8 +104,8 @@ def stretches(file: Container, times: Iterable[float]) -> Iterator[list[float]]:
     yield stretch
 
 
-def _key_frame_by(file: Container, time: float) -> float:
-    """The time of the last one."""
+def key_frame_by(file: Container, time: float) -> float:
+    """The time of the last key frame at or before `time`."""
     (time,) = _allowing_for_rounding(file, [time])
     packet = next(file.packets_from(file.video, time), None)
     return time if packet is None else file.seconds(file.video, file.stamp(packet) or 0)

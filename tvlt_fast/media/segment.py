@@ -11,7 +11,7 @@ import numpy as np
 from .clip import available, frame_times, require_audio, require_video
 from .container import Container
 from .frame_folder import FrameFolder
-from .frames import stack_frames, stream_frames
+from .frames import key_frame_by, stack_frames, stream_frames
 from .picture import SQUARE, Canvas
 from .regions import Region, read_regions
 from .sound import SAMPLE_RATE, Span, read_waveform, stream_waveforms
@@ -20,7 +20,7 @@ MAX_HOURS = 24
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class ShardEntry:
     """How a prepared video lies in its shard."""
 
     offset: int
@@ -36,7 +36,7 @@ class Segment:
     audio: str | None = None  # a separate file on the same clock, used instead of the video's own sound
     start: float = 0.0
     end: float | None = None
-    stored: Stored | None = None
+    stored: ShardEntry | None = None
     frame_rate: float | None = None  # given if `video` is a folder of frames
     boxes_file: str | None = None
     drawn_boxes: Sequence[str] = ()  # a name for each of that file's boxes; those with an empty one are not painted
@@ -73,6 +73,7 @@ class OpenSegment:
                 self.sound = files.enter_context(Container(segment.audio))
                 require_audio(self.sound)
                 spans.append(available(self.sound, segment.start, segment.end, True))
+            self.has_sound = self.sound is not None
             self.start, self.end = min(spans, default=(0.0, 0.0))
             hours = (self.end - self.start) / 3600
             if hours > MAX_HOURS:
@@ -104,7 +105,14 @@ class OpenSegment:
 
     @property
     def _frame_period(self) -> float:
-        return self._stored.frame_period if self._stored else 0.0
+        return self._stored.frame_period if self._stored and self.has_picture else 0.0
+
+    def key_frame_by(self, time: float) -> float:
+        """The time of the key frame that the frame at `time` is decoded from."""
+        if self.folder or self.is_still:
+            return time
+        with self.picture.reporting():
+            return key_frame_by(self.picture, time)
 
     def frames(self, times: list[float], canvas: Canvas = SQUARE) -> np.ndarray:
         return stack_frames(self.stream_frames(times, canvas), len(times), canvas)

@@ -18,7 +18,8 @@ from ...media import dali
 from ...media.segment import OpenSegment
 from ..sources.manifest import Manifest
 from .decoders import Packing, canvas_of, choose_decoder, reason_of
-from .reader import Read, Reader
+from .jobs import JobResult, run_job
+from .row_decoder import RowDecoder
 from .workers import Workers
 
 AHEAD = 4  # micro-batches that are decoded, or waiting to be, while the trainer has the one before
@@ -48,22 +49,23 @@ class _Attempts:
             self._warn_once("Decoding with PyAV from now on: DALI has refused too many files")
 
 
-class BesideTheStep(_Attempts):
+class DaliPrefetcher(_Attempts):
     """Decodes what the workers left encoded, on a thread and a CUDA stream of its own."""
 
-    def __init__(self, packing: Packing, reader: Reader, device: torch.device) -> None:
+    def __init__(self, packing: Packing, rows: RowDecoder, seed: int, device: torch.device) -> None:
         super().__init__(packing)
-        self._reader = reader
+        self._rows = rows
+        self._seed = seed
         self._device = device
         try:
-            self._decoder = dali.DaliDecoder(device, canvas_of(reader.settings))
+            self._decoder = dali.DaliDecoder(device, canvas_of(rows.settings))
         except (ImportError, RuntimeError) as error:  # the choice may have been made on another machine
             logger.warning("Decoding with PyAV: %s", reason_of(error))
             self.packing = Packing()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def batches(self, reads: Iterator[Read]) -> Iterator[Batch]:
-        """With their frames on the device."""
+    def batches(self, reads: Iterator[JobResult]) -> Iterator[Batch]:
+        """Yield the batches with their frames on the device."""
         thread = concurrent.futures.ThreadPoolExecutor(1, "dali")
         started = ((read, thread.submit(self._video, read)) for read in reads)
         try:
@@ -75,7 +77,7 @@ class BesideTheStep(_Attempts):
         finally:
             thread.shutdown(cancel_futures=True)
 
-    def _video(self, read: Read) -> Tensor:
+    def _video(self, read: JobResult) -> Tensor:
         host = read.batch.video
         if not read.packed:
             return host
@@ -90,7 +92,7 @@ class BesideTheStep(_Attempts):
             self._stream.synchronize()
         return video
 
-    def _finished(self, read: Read, decoding: concurrent.futures.Future[Tensor]) -> Batch:
+    def _finished(self, read: JobResult, decoding: concurrent.futures.Future[Tensor]) -> Batch:
         self._count += 1
         for reason in read.unfit:
             self._unfit(reason)
@@ -98,15 +100,15 @@ class BesideTheStep(_Attempts):
             video = decoding.result()
         except RuntimeError as error:
             self._refused(error)
-            spare = dataclasses.replace(self._reader, workers=Workers(min(self._reader.workers.count, 1)))
-            (read,) = spare.workers.map(spare.read, [read.job])
+            spare = dataclasses.replace(self._rows, workers=Workers(min(self._rows.workers.count, 1)))
+            (read,) = spare.workers.map(functools.partial(run_job, spare, self._seed), [read.job])
             return read.batch
         if video.is_cuda:  # or its memory could be handed out again while the step still reads it
             video.record_stream(torch.cuda.current_stream(self._device))
         return dataclasses.replace(read.batch, video=video)
 
 
-class ForShards(_Attempts):
+class ShardDecoder(_Attempts):
     """Each worker makes a decoder of its own when it first needs one, and the workers share out the GPUs."""
 
     def __init__(self, asked: str, manifest: Manifest, settings: ClipSettings, workers: int) -> None:

@@ -12,11 +12,13 @@ from ...batch import Batch, ClipSettings, Needs
 from ...errors import SettingError
 from ...ranks import Ranks, find_device
 from ..shards.shard_index import check_serves
-from ..sources.source import open_source
+from ..sources.source import is_sound_only, open_source
 from ..sources.splits import rows_of_split
+from .batching import stack_clips
+from .jobs import draw_clip
 from .loader import load_batches
-from .reader import Decoded, Reader, stack_clips
-from .sampling import partner_position, share_out
+from .row_decoder import Decoded, RowDecoder
+from .sampling import partner_position, position_random, share_out
 from .workers import Workers
 
 logger = logging.getLogger("tvlt_fast")
@@ -34,8 +36,8 @@ class Sample:
 class ClipDataset(torch.utils.data.Dataset[Sample]):
     """The clips of any SOURCE, for `DataLoader(dataset, collate_fn=collate)`. Keywords are a recipe's clip fields.
 
-    In `training`, windows and masks are drawn anew from torch's generator at each read, and another row stands in
-    for an unreadable one. Otherwise they are fixed, and an unreadable row is left out of its batch.
+    In `training`, windows and masks are drawn anew from torch's generator at each read, and another row
+    replaces an unreadable one. Otherwise they are fixed, and an unreadable row is left out of its batch.
     Of data with a `split` column, the default `split` is train in training, and otherwise test or else val.
     """
 
@@ -58,8 +60,8 @@ class ClipDataset(torch.utils.data.Dataset[Sample]):
         check_serves(self.manifest, self.settings)
         if split != "all" and (split or self.manifest.has("split")):
             _, self.manifest = rows_of_split(self.manifest, split or ("train" if training else None))
-        self._needs = Needs(text_columns=("text",) if text else ())
-        self._reader = Reader(self.manifest, self.settings, self._needs, 0, training, Workers(0))
+        self._needs = Needs(text_columns=("text",) if text else (), frames_required=not is_sound_only(self.manifest))
+        self._decoder = RowDecoder(self.manifest, self.settings, self._needs, Workers(0), training)
         self._reported: set[str] = set()
 
     def __len__(self) -> int:
@@ -69,7 +71,7 @@ class ClipDataset(torch.utils.data.Dataset[Sample]):
         row = range(len(self))[index]
         position = int(torch.randint(2**62, ())) if self.training else row
         skipped: list[tuple[str, str]] = []
-        clip = self._reader.read_clip(position, row, None, skipped)
+        clip = draw_clip(self._decoder, position_random(0, position), row, skipped)
         self._report(skipped)
         return Sample(clip, skipped, self.settings)
 

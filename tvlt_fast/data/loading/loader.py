@@ -8,11 +8,14 @@ import torch
 from ...batch import SOUND, Batch, ClipSettings, Needs
 from ..shards.shard_index import check_serves
 from ..sources.manifest import Manifest
-from .dali_frames import BesideTheStep
+from .dali_frames import DaliPrefetcher
 from .decoders import Packing, choose_decoder
-from .reader import Reader
+from .jobs import run_job
+from .row_decoder import RowDecoder
 from .sampling import make_jobs
 from .workers import Workers
+
+CACHE_BYTES = 2**31  # of decoded rows, over all of a training loader's workers
 
 
 def load_batches(
@@ -28,19 +31,21 @@ def load_batches(
     shuffled: bool = True,
     decoder: str | Packing = "pyav",
     headers_only: bool = False,
+    cache_bytes: int = CACHE_BYTES,
 ) -> Generator[Batch, None, None]:
-    """A batch for each span of positions (see sampling.py). 0 workers decodes in this process.
+    """Yield a batch for each span of positions (see sampling.py). 0 workers decodes in this process.
 
     `decoder` is a name, or what `choose_decoder` made of one. Frames are on the host, unless DALI decoded them.
     With `headers_only`, the batches have only what the files' headers or the shards' index tell: no pixels, no sound.
     """
     check_serves(manifest, settings)
     packing = choose_decoder(decoder, manifest, settings, device, workers) if isinstance(decoder, str) else decoder
-    reader = Reader(manifest, settings, needs, seed, training, Workers(workers), headers_only)
-    dali = BesideTheStep(packing, reader, device) if packing else None
+    own_cache = cache_bytes // max(workers, 1) if training and not headers_only else 0
+    rows = RowDecoder(manifest, settings, needs, Workers(workers), training, headers_only, own_cache)
+    dali = DaliPrefetcher(packing, rows, seed, device) if packing else None
     jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
     # Lazy, so that jobs stop asking for packets once DALI is given up.
     orders = ((job, dali.packing if dali else None) for job in jobs)
-    reads = reader.workers.map(lambda order: reader.read(*order), orders, pin_memory=device.type == "cuda")
+    reads = rows.workers.map(lambda order: run_job(rows, seed, *order), orders, pin_memory=device.type == "cuda")
     with contextlib.closing(reads):
         yield from dali.batches(reads) if dali else (read.batch for read in reads)

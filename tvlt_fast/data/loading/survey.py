@@ -9,7 +9,7 @@ from ...media.captions import read_captions
 from ...media.picture import Canvas
 from ...media.segment import OpenSegment, consecutive_windows
 from ..sources.manifest import Manifest
-from .reader import open_row
+from .row_decoder import open_row
 from .workers import Workers, still_alive
 
 PIECE_SECONDS = 30

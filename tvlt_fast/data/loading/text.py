@@ -7,9 +7,9 @@ import numpy as np
 
 from ...batch import Cells, ClipInfo
 from ...media.captions import Cue, words_within
+from ...media.sound import Span
 
 NEARBY_CAPTIONS = 8
-Span = tuple[float, float]
 
 
 def own_text(cells: Cells, columns: tuple[str, ...], random: np.random.Generator | None = None) -> str | None:

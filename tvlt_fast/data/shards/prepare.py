@@ -10,14 +10,14 @@ from typing import Any
 import av
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ... import files
 from ...batch import ClipSettings
 from ...errors import DataError, MediaError
-from ...media.bridges import Speaker, Transcriber
 from ...media.captions import Cue
 from ...media.segment import OpenSegment
-from ..loading.dali_frames import ForShards
+from ..loading.dali_frames import ShardDecoder
 from ..loading.decoders import canvas_of
 from ..loading.text import own_text
 from ..loading.workers import Workers, still_alive
@@ -26,7 +26,8 @@ from ..sources.splits import name_below
 from ..sources.tables import ROW
 from . import shard_files, shard_index
 from .shard_folder import ShardFolder, refuse_foreign
-from .transcode import Layout, transcode
+from .speech import Speaker, Transcriber
+from .transcode import ShardLayout, transcode
 
 SHARD_BYTES = 2**28
 FRAMES_KEPT = 2  # for each one that a clip takes, so that a window can start at twice as many places
@@ -60,7 +61,7 @@ def prepare(
     if manifest.is_prepared:
         raise DataError(f"{manifest.root} is prepared already")
     out = Path(out).expanduser()
-    layout = Layout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
+    layout = ShardLayout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
     plan: dict[str, Any] = {"window_samples": layout.window_samples, "frames_a_window": layout.frames}
     plan |= {field: getattr(settings, field) for field in shard_index.FRAME_FIELDS}
     plan |= {"voice": speaker and speaker.name, "recogniser": transcriber and transcriber.name}
@@ -69,7 +70,7 @@ def prepare(
         with files.exclusively(out, "preparing"):
             folder = ShardFolder(out, manifest, plan)
             pool = Workers(min(workers, len(manifest)))
-            frames = ForShards(decoder, manifest, settings, pool.count)
+            frames = ShardDecoder(decoder, manifest, settings, pool.count)
             return _Writer(manifest, folder, layout, frames, pool, shard_bytes, speaker, transcriber).run(report)
 
 
@@ -82,8 +83,8 @@ def _writing_to(out: Path) -> contextlib.AbstractContextManager[None]:
 class _Writer:
     manifest: Manifest
     folder: ShardFolder
-    layout: Layout
-    decoder: ForShards
+    layout: ShardLayout
+    decoder: ShardDecoder
     workers: Workers
     shard_bytes: int
     speaker: Speaker | None
@@ -151,6 +152,7 @@ class _Writer:
             entry["source_start"] = segment.start
             entry["source_size"] = segment.picture.size
             entry["shard_has_sound"] = bool(self.speaker or segment.sound)
+            entry["shard_has_picture"] = segment.has_picture
             if self.transcriber:
                 entry["captions"] = _as_cells(self.transcriber.cues(partial, still_alive))
             elif not self.speaker:
@@ -198,6 +200,8 @@ class _Writer:
             for name in self.manifest.own_columns
         }
         places = entries.drop_columns(["member", "key", "row", "caption_error"])
+        if pc.all(places["shard_has_picture"].fill_null(True)).as_py():  # so the index of older shards stays as it is
+            places = places.drop_columns(["shard_has_picture"])
         return pa.table(columns | {name: places[name] for name in places.column_names})
 
 

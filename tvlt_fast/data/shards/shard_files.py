@@ -37,6 +37,7 @@ ENTRIES = pa.schema(
         "shard_frame_period": pa.float64(),
         "shard_gain": pa.float64(),
         "shard_has_sound": pa.bool_(),
+        "shard_has_picture": pa.bool_(),
         "shard_crc32": pa.list_(pa.uint32()),
         "captions": CUES,
     }

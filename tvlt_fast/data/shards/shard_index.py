@@ -68,6 +68,8 @@ def check_serves(manifest: Manifest, settings: ClipSettings) -> None:
     if not manifest.is_prepared:
         return
     plan = read_plan(manifest.root)
+    if manifest.has("shard_has_picture") and not pc.any(manifest.table["shard_has_picture"].fill_null(True)).as_py():
+        return
     advice = "prepare them again with this recipe's settings, or train on the files"
     for field in FRAME_FIELDS:
         if plan[field] != getattr(settings, field):

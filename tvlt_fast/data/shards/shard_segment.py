@@ -112,9 +112,12 @@ class CheckedSegment(OpenSegment):
 class IndexedSegment(OpenSegment):
     """A stored row's times and windows, from the index alone. It cannot decode."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, manifest: Manifest, row: int) -> None:
+        segment = manifest.segment(row)
         assert segment.stored is not None
         self._stored = segment.stored
+        self.has_sound = manifest.cell(row, "shard_has_sound")
+        self.has_picture = manifest.cell(row, "shard_has_picture") is not False  # older shards have no such column
         self._files = contextlib.ExitStack()
         self.is_still = segment.stored.frame_period == 0
         self.start = segment.start

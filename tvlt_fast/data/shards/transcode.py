@@ -10,7 +10,7 @@ import numpy as np
 
 from ...media.encode import VideoWriter
 from ...media.picture import Canvas
-from ...media.segment import OpenSegment, Stored
+from ...media.segment import OpenSegment, ShardEntry
 from ...media.sound import SAMPLE_RATE
 
 SOUND_PIECE, FRAME_PIECE = 120 * SAMPLE_RATE, 32  # held in memory at once
@@ -19,7 +19,7 @@ FrameSource = Callable[[OpenSegment, list[float]], np.ndarray]  # the frames at 
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     canvas: Canvas
     window_samples: int
     frames: int  # kept for each window, or for the whole of a shorter segment
@@ -32,17 +32,17 @@ class _TooLoud(Exception):
 def transcode(
     segment: OpenSegment,
     path: Path,
-    layout: Layout,
+    layout: ShardLayout,
     frames_at: FrameSource,
     progress: Callable[[], None],
     speech: np.ndarray | None = None,
-) -> Stored:
+) -> ShardEntry:
     """`progress` is called after each piece. `speech`, if given, takes the place of the segment's own sound."""
     gain = 1.0
     while True:
         try:
             seconds, period = _write(segment, path, layout, frames_at, progress, speech, gain)
-            return Stored(0, path.stat().st_size, seconds, period, gain)
+            return ShardEntry(0, path.stat().st_size, seconds, period, gain)
         except _TooLoud as error:
             gain = 0.5 ** math.ceil(math.log2(1.25 * error.args[0]))
 
@@ -50,7 +50,7 @@ def transcode(
 def _write(
     segment: OpenSegment,
     path: Path,
-    layout: Layout,
+    layout: ShardLayout,
     frames_at: FrameSource,
     progress: Callable[[], None],
     speech: np.ndarray | None,

@@ -13,6 +13,12 @@ NO_GROUPS = "none"
 _UCF_NAME = r"(?:^|/)(?P<group>v_[A-Za-z]+_g\d+)_c\d+\.\w+$"  # UCF-101's clips c01, c02, ... are cut from one video
 
 
+def row_groups(manifest: Manifest, videos: pa.DictionaryArray, group_by: str) -> pa.DictionaryArray:
+    """Number the rows so that those which must stay together get one number. `videos` is `splits.real_names`."""
+    names = group_names(manifest, group_by)
+    return videos if names is None else _join_groups(videos, names)
+
+
 def group_names(manifest: Manifest, group_by: str) -> pa.ChunkedArray | None:
     """Each row's group: its cell in the column `group_by`, else in `group`, else the group in a UCF-101 file name."""
     column = tidy_name(group_by)
@@ -27,7 +33,7 @@ def group_names(manifest: Manifest, group_by: str) -> pa.ChunkedArray | None:
     return names if names.null_count < len(names) else None
 
 
-def join_groups(videos: pa.DictionaryArray, names: pa.ChunkedArray) -> pa.DictionaryArray:
+def _join_groups(videos: pa.DictionaryArray, names: pa.ChunkedArray) -> pa.DictionaryArray:
     """Number the rows so that two which share a video or a group, even through other rows, get one number."""
     video = videos.indices.to_numpy()
     is_grouped = names.is_valid().to_numpy()

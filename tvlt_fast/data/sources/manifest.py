@@ -18,7 +18,7 @@ from ...batch import Cells
 from ...errors import DataError, MediaError
 from ...media import captions
 from ...media.captions import Cue
-from ...media.segment import Segment, Stored
+from ...media.segment import Segment, ShardEntry
 from .cells import decoded
 from .tables import ROW, read_table
 from .time_columns import find_time_columns
@@ -26,9 +26,10 @@ from .time_columns import find_time_columns
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val")
 FILE_COLUMNS = ("video", "image", "audio")  # a table needs one of them
-STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Stored))
+STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(ShardEntry))
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
-PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_crc32", "folder_frame_rate", "boxes_file", "drawn_boxes")
+PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_has_picture", "shard_crc32")
+PLACE_COLUMNS += ("folder_frame_rate", "boxes_file", "drawn_boxes")
 CUES = pa.list_(
     pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string(), "word_offsets": pa.list_(pa.float64())})
 )
@@ -82,7 +83,7 @@ class Manifest:
 
     def segment(self, row: int) -> Segment:
         video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
-        stored = Stored(*(self.cell(row, column) for column in STORED_COLUMNS)) if self.is_prepared else None
+        stored = ShardEntry(*(self.cell(row, column) for column in STORED_COLUMNS)) if self.is_prepared else None
         boxes_file = self.cell(row, "boxes_file")
         return Segment(
             str(self.root / video),

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import DataError
-from .groups import group_names, join_groups
+from .groups import group_names, row_groups
 from .manifest import Manifest
 from .tables import tidy_name
 
@@ -87,7 +87,7 @@ def assign_splits(
         is_held_out = draw_hold_out(videos, share, seed)
         if is_held_out.any() and (classes is not None or groups is not None):
             share = min(share, MAX_HELD_OUT_VIDEOS / len(videos.dictionary))
-            units = videos if groups is None else join_groups(videos, groups)
+            units = row_groups(manifest, videos, group_by)
             is_held_out = _stratified_hold_out(units, classes or [[]] * len(manifest), share, seed)
             if groups is not None and not is_held_out.any():
                 logger.warning("%s: no group can be held out, as each has a class that no other has", manifest.name)

@@ -1,4 +1,4 @@
-"""The paper's two bridges, each a call to a local model: text to speech with Piper, speech to text with Whisper."""
+"""`prepare --speak` and `--transcribe`: text to speech with Piper, and speech to text with Whisper."""
 
 import functools
 import re
@@ -10,12 +10,12 @@ import av
 import numpy as np
 import torch
 
-from ..errors import SettingError
-from .captions import Cue
-from .container import Container
-from .segment import consecutive_windows
-from .sound import SAMPLE_RATE, mono, read_waveform
-from .speech import speech_spans
+from ...errors import SettingError
+from ...media.captions import Cue
+from ...media.container import Container
+from ...media.segment import consecutive_windows
+from ...media.sound import SAMPLE_RATE, mono, read_waveform
+from ...media.speech import speech_spans
 
 WHISPER_RATE, WHISPER_SECONDS = 16_000, 30
 _INSTALL = 'pip install -e ".[speech]"'
