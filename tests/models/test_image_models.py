@@ -140,7 +140,7 @@ def test_the_report_names_every_tensor_once_and_new_ones_get_the_full_learning_r
 
 
 def test_the_classifier_weighs_sound_and_frames_alike(tmp_path):
-    model = Tvlt.from_pretrained(as_timm_folder(small_vit(), tmp_path), ["a", "b"])
+    model = Tvlt.from_pretrained(as_timm_folder(small_vit(), tmp_path), ["a", "b"], pooling="mean")
     video, mel, _lengths = random_clips([40, 40, 40])
     inputs = video, mel, [40, 17, 0], [2, 0, 1]
     features = model.encode(*inputs)

@@ -149,7 +149,7 @@ def mae(imagenet_mae):
 
 def test_imagenet_mae_fills_the_encoder_and_the_decoder(mae):
     report = mae.load_report
-    assert (mae.config, report.unused) == (TvltConfig(pooling="mean"), [])
+    assert (mae.config, report.unused) == (TvltConfig(), [])
     new = ("audio", "matching_head", "positions.time", "positions.modality")
     assert [name for name in report.missing if not any(part in name for part in new)] == []
 

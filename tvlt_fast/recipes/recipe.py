@@ -18,6 +18,7 @@ from .presets import MUST_BE_GIVEN, RECIPES, TUNINGS, Tuning
 from .registry import BUILT_IN_MODELS
 from .training_settings import TrainSettings
 
+INPUT_FIELDS = {"pooling", "motion_gain"}  # which a recipe does not change for weights that have their own
 OTHER_STARTS = """Those are this recipe's default weights. Any of these can be the start instead:
   --init timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k   small enough to train on a CPU
   --init google/vit-base-patch16-224                      or any other ViT, MAE or SigLIP, by name or from a folder
@@ -118,7 +119,9 @@ class Recipe:
             if "init" in self.given:
                 raise
             raise WeightsError(f"{error}\n{OTHER_STARTS}") from error
-        return self.task_on(kind.from_stored(stored, labels, **self.model))
+        kept = INPUT_FIELDS - self.given if stored.has_own_inputs else set()
+        config = {name: value for name, value in self.model.items() if name not in kept}
+        return self.task_on(kind.from_stored(stored, labels, **config))
 
     def load_task(self, weights: str | Path) -> Task:
         """The task on these weights as they are."""

@@ -29,6 +29,7 @@ class TvltConfig(StackConfig):
     pooling: str = setting(
         "cls", "what the classifier reads: [CLS], or the mean of each modality's mean", choices=("cls", "mean")
     )
+    motion_gain: float = setting(1.0, "the most by which a nearly still clip's changes are magnified", low=1, high=100)
     contrastive_width: int = setting(0, "the width of the space that sound and frames share; 0 for no contrastive head")
     activation: str = setting("gelu", "that of the encoder's MLPs", choices=tuple(ops.ACTIVATIONS))
     position_std: float = setting(LEARNED_STD, "the deviation of the position embeddings in a random start")

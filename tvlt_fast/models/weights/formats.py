@@ -40,7 +40,6 @@ def translate(theirs: Tensors, document: dict[str, Any], source: str) -> tuple[d
         if foreign := [name for name in rest if FOREIGN_PARTS.search(name)]:
             raise WeightsError(f"{source} is not a plain ViT: TVLT has no part like its {foreign[0]}")
         image_models.adapt(ours, document, source)
-        config["pooling"] = "mean"
         rest = {re.sub(r"^classifier\.", "image_classifier.", name): tensor for name, tensor in rest.items()}
     unplaced = [name for name in rest if re.match(r"decoder.*\.\d+\.", name)]
     if unplaced and not config["decoder_depth"]:

@@ -42,6 +42,12 @@ class Stored:
     tokenizer: str | None = None  # the text of tokenizer.json
     derived: tuple[str, ...] = ()  # those of `tensors` that the source lacks, and that were made from others
 
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether these are the authors' TVLT or a trained classifier, whose inputs and pooling should stay."""
+        is_authors = "format" not in self.document and "video_embedding.positions.time" in self.tensors
+        return is_authors or "classifier.out.weight" in self.tensors
+
 
 @dataclasses.dataclass(frozen=True)
 class LoadReport:
