@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tvlt_fast import accelerate, accelerated_modules
+from tvlt_fast.dropin import plans
 
 from .baselines import Peer, hugging_face_model
 from .families import BASE, FAMILIES, TOY
@@ -124,3 +125,16 @@ def test_step(time_model, name, accelerated, compiled):
     step = peer.step(workload, DEVICE, accelerate(model) if accelerated else model)
     contender = str(dataclasses.replace(peer, model="tvlt-fast") if accelerated else peer)
     time_model(step, model, f"TVLT, {name}", contender, workload.batch)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_finding_changes(timed, name):
+    """What each call of a block spends on seeing that the block is still the one that was probed."""
+    model, _inputs = FAMILIES[name].build(TOY, 2)
+    accelerate(model, always=True)
+    block = model.get_submodule(accelerated_modules(model)[0])
+
+    def check():
+        return [plans.plan_for_call(block, plans.status_of(block)) for _ in range(1000)]
+
+    timed(check, "accelerate: finding changes", name, items=(1000, "calls"), rounds=5, warm_up=1)

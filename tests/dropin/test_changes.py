@@ -4,6 +4,8 @@ import copy
 import functools
 import pickle
 import sys
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +93,7 @@ CHANGES = {
     "activation": (lambda block: setattr(block.mlp, "act", nn.ReLU()), 1),
     "approximation": (lambda block: setattr(block.mlp.act, "approximate", "tanh"), 1),
     "bias": (lambda block: setattr(block.attn.proj, "bias", None), 1),
+    "a tensor for a number": (lambda block: setattr(block.attn, "scale", torch.ones(21)), 0),
     "a further layer": (lambda block: block.mlp.add_module("last", nn.Tanh()), 0),
     "inner forward": (lambda block: setattr(block.mlp.act, "forward", torch.tanh), 0),
     "parametrisation": (lambda block: nn.utils.parametrizations.weight_norm(block.mlp.fc1), 1),
@@ -133,6 +136,7 @@ def test_later_changes_are_honoured_by_compiled_code(name):
 def test_a_later_change_to_a_class_is_honoured_while_it_lasts(build, owner, method):
     block = stirred(build())
     fast = accelerated(block)
+    fast(X)
     original = getattr(owner, method)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, method, lambda self, x, *others: 2 * original(self, x, *others))
@@ -144,6 +148,7 @@ def test_a_later_change_to_a_class_is_honoured_while_it_lasts(build, owner, meth
 def test_a_later_change_to_a_function_or_a_configuration_is_honoured(monkeypatch):
     model = vit(attn_implementation="eager")
     fast = accelerated(model)
+    fast(IMAGES)
     source = sys.modules[type(model).__module__]
     original = source.eager_attention_forward
 
@@ -160,6 +165,25 @@ def test_a_later_change_to_a_function_or_a_configuration_is_honoured(monkeypatch
     assert_unchanged(model, lambda model: model(IMAGES)[0], 2, fast)
     monkeypatch.setitem(type(source.ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", flat)
     assert_unchanged(model, lambda model: model(IMAGES)[0], 0, fast)
+
+
+@pytest.mark.parametrize("build", [vit, timm_vit], ids=["transformers", "timm"])
+def test_an_unchanged_block_takes_no_new_fingerprint(build):
+    fast = accelerated(build())
+    fast(IMAGES)
+    with mock.patch.object(plans, "fingerprint", wraps=plans.fingerprint) as fingerprint, on_our_ops(4):
+        fast(IMAGES)
+        assert fingerprint.call_count == 0
+        pickle.loads(pickle.dumps(fast))(IMAGES)
+        assert fingerprint.call_count == 2
+
+
+def test_a_snapshot_does_not_keep_a_deleted_blocks_weights_alive():
+    fast = accelerated(AuthorsBlock())
+    fast(X)
+    weight = weakref.ref(fast.attn.qkv.weight)
+    del fast
+    assert weight() is None
 
 
 def test_a_replacement_for_sdpa_is_honoured(monkeypatch):

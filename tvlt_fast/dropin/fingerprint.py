@@ -1,6 +1,6 @@
-"""Everything that decides what a block computes, bar its weights' values. It is taken on every call.
+"""Everything that decides what a block computes, bar its weights' values. Blocks that are alike share one probe by it.
 
-torch.compile traces this code too, and so guards on all that it reads.
+torch.compile traces this code, and so guards on all that it reads. Eager calls use snapshot.py, which is quicker.
 """
 
 import functools
@@ -41,12 +41,21 @@ def fingerprint(block: nn.Module, layout_name: str) -> tuple:
         if path in layout.dropouts:  # we call these, so their rates may differ from block to block and step to step
             values = [(name, value > 0 if type(value) is float else value) for name, value in values]
         shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors(module).items()]
-        kind = type(module) if path else getattr(module, "_tvlt_original", type(module))
+        kind = kind_of(module)
         kinds[kind] = None
         if "config" in vars(module):
-            values.append(("attention", _attention_function(module.config)))
+            function = attention_table().get(getattr(module.config, "_attn_implementation", None))
+            values.append(("attention", _frozen(function)))
         entries.append((path, kind, tuple(values), tuple(shapes), bool(path) and is_watched(module)))
-    return tuple(entries + [_code(kind) for kind in kinds])
+    for owner, names in code_names(tuple(kinds)):
+        code = [getattr(owner, name, None) for name in names]
+        entries.append(_frozen(code) if isinstance(owner, type) else tuple(code))
+    return tuple(entries)
+
+
+def kind_of(module: nn.Module) -> type:
+    """The module's class, as it was before `accelerate`."""
+    return getattr(type(module), "_tvlt_original", type(module))
 
 
 def parts(module: nn.Module, layout: Layout, path: str = "") -> list[tuple[str, nn.Module, bool]]:
@@ -125,41 +134,35 @@ def _frozen(value: Any) -> Any:
     return tuple([(name, _frozen(item)) for name, item in vars(value).items() if type(item) in _SCALARS])
 
 
-def _attention_function(config: object) -> object:
-    """transformers looks it up by name at every call, in a table that users may change."""
-    table = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
-    return _frozen(table.get(getattr(config, "_attn_implementation", None)))
+def attention_table() -> Any:
+    """transformers looks its attention function up by name at every call, in this table, which users may change."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
 
 
-def _code(kind: type) -> tuple:
-    """The methods, class attributes and global functions that a class has at the moment."""
-    members, functions = _names(kind)
-    return (
-        tuple([_frozen(getattr(kind, name, None)) for name in members]),
-        tuple([getattr(sys.modules[module], name, None) for module, name in functions]),
-    )
+def code_names(kinds: tuple[type, ...]) -> list[tuple[Any, tuple[str, ...]]]:
+    """List the methods and constants of each of these classes, and the functions of each of their files."""
+    files = {file: names for kind in kinds for file, names in _constant_names(kind)[1]}
+    found = [(kind, _constant_names(kind)[0]) for kind in kinds] + [(sys.modules[file], files[file]) for file in files]
+    return [(owner, names) for owner, names in found if names]
 
 
 @torch.compiler.assume_constant_result
-def _names(kind: type) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
-    return _find_names(kind)
+def _constant_names(kind: type) -> tuple:
+    return _names(kind)
 
 
 @functools.cache
-def _find_names(kind: type) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
-    """What `forward` names, directly or through other methods: in its class, and among its file's functions."""
-    members = ["forward"]
-    functions = []
-    for member in members:  # the list grows as it is read
-        for base in kind.__mro__:
-            method = vars(base).get(member) if base is not nn.Module else None
-            method = getattr(method, "__func__", method)
-            while isinstance(method, types.FunctionType):
-                home = method.__globals__.get("__name__", "")
-                for name in method.__code__.co_names:
-                    if hasattr(kind, name) and not hasattr(nn.Module, name) and name not in members:
-                        members.append(name)
-                    if isinstance(getattr(sys.modules.get(home), name, None), types.FunctionType):
-                        functions.append((home, name))
-                method = getattr(method, "__wrapped__", None)
-    return tuple(members), tuple(dict.fromkeys(functions))
+def _names(kind: type) -> tuple:
+    bases = kind.__mro__[: kind.__mro__.index(nn.Module)]
+    members = {name: value for base in bases for name, value in vars(base).items() if not name.startswith("__")}
+    own = tuple(name for name, value in members.items() if type(value) in _SCALARS or _is_function(value))
+    files = [base.__module__ for base in bases if base.__module__ in sys.modules]
+    return own, tuple(
+        (file, tuple(name for name, value in vars(sys.modules[file]).items() if _is_function(value)))
+        for file in files
+        if not file.startswith("torch.")
+    )
+
+
+def _is_function(value: object) -> bool:
+    return type(value) in (types.FunctionType, staticmethod, classmethod)

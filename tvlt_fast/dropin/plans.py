@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from .fingerprint import STATUS, fingerprint
+from .layouts import LAYOUTS
 from .probe import Declined, Plan, probe
+from .snapshot import Snapshot
 
 MAX_PROBES = 32  # of one block. A setting that changes at every step would otherwise cost a probe a step.
 
@@ -28,6 +30,7 @@ class Status:
     plan: Plan  # when it was accelerated
     obstacle: str | None = None  # why its last call ran its own code
     verdict: Plan | str | None = None  # at its last call in a forward pass
+    snapshot: Snapshot | None = None  # of the block as it was for that verdict
     probes: int = 0
 
 
@@ -45,8 +48,12 @@ def plan_for_call(block: nn.Module, status: Status) -> Plan | str:
         return _constant_verdict(fingerprint(block, status.layout_name))
     # Activation checkpointing must see the same code again, though a hook that records attention maps may be gone.
     is_recomputing = torch._C._current_graph_task_id() != -1
-    if not (is_recomputing and isinstance(status.verdict, str)):
+    if is_recomputing and isinstance(status.verdict, str):
+        return status.verdict
+    if status.verdict is None or status.snapshot is None or not status.snapshot.matches(block):
         status.verdict = plan_for(block, status.layout_name)
+        snapshot = Snapshot(block, LAYOUTS[status.layout_name])
+        status.snapshot = snapshot if snapshot.can_be_kept else None
     return status.verdict
 
 
