@@ -11,7 +11,7 @@ import pytest
 from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.runs.run_folder import RunFolder
+from tvlt_fast.runs.start import RunStarter
 
 from .support import DEVICE
 
@@ -25,10 +25,10 @@ def test_starting_a_run_on_ten_million_rows(timed, tmp_path, rows_a_video):
     runs = (tmp_path / f"run-{number}" for number in itertools.count())
 
     def start():
-        folder = RunFolder(next(runs), Recipe.load("pretrain"), open_source(path))
-        folder.run.mkdir()
-        held_out = folder.claim(Ranks(DEVICE), accept_changed_data=False).is_validation.sum()
-        folder.commit()
+        starter = RunStarter(next(runs), Recipe.load("pretrain"), open_source(path))
+        starter.run.mkdir()
+        held_out = starter.find_start(Ranks(DEVICE), accept_changed_data=False).is_validation.sum()
+        starter.commit()
         return held_out
 
     held_out = timed(

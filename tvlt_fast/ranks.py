@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import datetime
-import itertools
 import os
+import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -14,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import torchrun
 from .errors import RunError, TvltError
 
 TIMEOUT = datetime.timedelta(minutes=20)  # the longest wait for a rank that hangs; one that dies ends the job at once
 LEAVING_SECONDS = 3
 
 Result = TypeVar("Result")
-_jobs = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Ranks:
         return self.rank == 0
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        """In place. Host tensors travel by gloo, so summing them does not wait for the GPU."""
+        """Sum in place. Host tensors travel by gloo, so summing them does not wait for the GPU."""
         if self.world_size > 1:
             with _reporting_lost_ranks():
                 work = dist.all_reduce(tensor, group=self.group, async_op=True)
@@ -46,15 +47,25 @@ class Ranks:
         return tensor
 
     def broadcast_(self, tensors: Iterable[Tensor]) -> None:
-        """Every rank's become the main rank's."""
+        """Overwrite every rank's tensors with the main rank's."""
         if self.world_size > 1:
             with _reporting_lost_ranks():
                 for tensor in tensors:
                     dist.broadcast(tensor.detach(), 0, self.group)
 
     def barrier(self) -> None:
-        """Of the hosts only."""
-        self.sum_(torch.zeros(1))
+        """Wait for the other ranks' hosts, but not for their GPUs."""
+        self.any(False)
+
+    def any(self, flag: bool) -> bool:
+        """Return whether any rank's flag is set."""
+        return flag if self.world_size == 1 else bool(self.sum_(torch.tensor([int(flag)])))
+
+    def first_to_differ(self, value: object) -> str | None:
+        """Name the first rank whose value is not the main rank's, and its machine."""
+        answers = self.gather((value, socket.gethostname()))
+        others = (f"rank {rank} (on {host})" for rank, (theirs, host) in enumerate(answers) if theirs != answers[0][0])
+        return next(others, None)
 
     def gather(self, value: Result) -> list[Result]:
         values: list[Any] = [value] * self.world_size
@@ -64,7 +75,7 @@ class Ranks:
         return values
 
     def all_gather(self, rows: Tensor) -> tuple[Tensor, int]:
-        """All ranks' rows in order, with gradients flowing back to their owners, and where this rank's start."""
+        """Return all ranks' rows in order, and where this rank's start. Gradients flow back to their owners."""
         if self.world_size == 1:
             return rows, 0
         counts = torch.zeros(self.world_size, dtype=torch.int64)
@@ -90,8 +101,8 @@ class Ranks:
         return outcome
 
     def loader_workers(self, asked: int) -> int:
-        """By default this rank's share of the cores, less one for itself."""
-        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        """Return `asked`, or by default this rank's share of the cores, less one for itself."""
+        cores = usable_cores() // (torchrun.number("LOCAL_WORLD_SIZE", dist.is_initialized()) or 1)
         return asked if asked >= 0 else min(max(cores - 1, 1), 32 if self.device.type == "cuda" else 4)
 
 
@@ -123,12 +134,11 @@ class _AllReduce(torch.autograd.Function):
 
 
 def find_device(kind: str = "auto") -> torch.device:
-    """The GPU that torchrun gave this rank, else the current one."""
+    """Return the GPU that torchrun gave this rank, else the current one."""
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        index = int(os.environ["LOCAL_RANK"])
-    else:
+    index = torchrun.number("LOCAL_RANK", dist.is_initialized())
+    if index is None:
         index = torch.cuda.current_device() if torch.cuda.is_available() else 0
     if index >= torch.cuda.device_count():
         raise RunError(f"this process needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs")
@@ -136,7 +146,7 @@ def find_device(kind: str = "auto") -> torch.device:
 
 
 def pick_device(kind: str = "auto") -> torch.device:
-    """`find_device`, made the current one for good: for programs, not for functions that others call."""
+    """Find the device and make it the current one for good: for programs, not for functions that others call."""
     device = find_device(kind)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -145,10 +155,10 @@ def pick_device(kind: str = "auto") -> torch.device:
 
 @contextlib.contextmanager
 def init_distributed(device_kind: str) -> Iterator[Ranks]:
-    """Every rank enters this. A process group that the caller has made is left as it is."""
+    """Join the job; every rank must. A process group that the caller has made is left as it is."""
     device = find_device(device_kind)
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        world_size = dist.get_world_size() if dist.is_initialized() else torchrun.world_size()
         if world_size == 1:
             yield Ranks(device)
             return
@@ -168,7 +178,29 @@ def _new_group(backend: str) -> dist.ProcessGroup | None:
     if dist.is_initialized():  # the caller's group may lack gloo, and must outlive ours
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=TIMEOUT))
     store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
-    # torchrun's store outlives a group, so a second call would otherwise read the first one's addresses.
-    store = dist.PrefixStore(f"tvlt_fast/{next(_jobs)}", store)
+    store = dist.PrefixStore(_agree_on_prefix(dist.PrefixStore("tvlt_fast", store), rank, world_size), store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=TIMEOUT)
     return None
+
+
+def _agree_on_prefix(store: dist.Store, rank: int, world_size: int) -> str:
+    """Return a prefix that is new to the store, which outlives groups and restarts and keeps their dead addresses.
+
+    torchrun's own count of restarts can differ between nodes. So each rank takes a new ticket, and rank 0 answers it.
+    """
+    if rank > 0:
+        prefix = store.get(f"answer/{store.add('tickets', 1)}").decode()
+        store.add(f"joined/{prefix}", 1)
+        return prefix
+    prefix = uuid.uuid4().hex
+    answered = 0
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    while (missing := world_size - 1 - store.add(f"joined/{prefix}", 0)) > 0:
+        if time.monotonic() > deadline:
+            raise RunError(f"{missing} of the {world_size} ranks have not started")
+        tickets = store.add("tickets", 0)
+        for ticket in range(answered + 1, tickets + 1):
+            store.set(f"answer/{ticket}", prefix)
+        answered = tickets
+        time.sleep(0.01)
+    return prefix

@@ -23,6 +23,7 @@ from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.defaults import for_new_run
 from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.runs import checkpoints
+from tvlt_fast.runs.best import prune
 from tvlt_fast.training import launch
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -133,14 +134,14 @@ def test_best_follows_the_metric_and_then_the_loss(tmp_path, scores, best):
         folder = tmp_path / "checkpoints" / f"step-{step:07}"
         folder.mkdir(parents=True)
         checkpoints.write_state(folder, {"step": step, "validation_loss": loss, "validation_metric": metric})
-    checkpoints.prune(tmp_path, keep=2)
+    prune(tmp_path, keep=2)
     assert checkpoints.read_state(tmp_path / "best")["step"] == best
 
 
 def test_the_metric_and_the_gradient_norm_are_shown_and_stored(clips, tmp_path):
     said = cli("train", "classify-tiny", *flags(data=clips, out=tmp_path, steps=2, **SMALL)).stderr
     row = metrics(tmp_path)[-1]
-    assert f"top1 {row['top1']:.4f}  grad norm {row['grad_norm']:.2f}" in said
+    assert f"top1 {row['top1']:.4f} (chance 0.250)  grad norm {row['grad_norm']:.2f}" in said
     assert f"validation loss {row['validation_loss']:.4f}  top1 {row['validation_top1']:.4f}" in said
     assert checkpoints.read_state(tmp_path / "best")["validation_metric"] == row["validation_top1"]
 

@@ -12,7 +12,7 @@ import torch
 from tests.data.support import SETTINGS, batches
 from tests.media.support import cut_short, picture, write_video
 from tests.tasks.support import rows_of, train, write_manifest
-from tests.train.support import QUICK, cli, finish, metrics, start, train_arguments
+from tests.train.support import QUICK, cli, metrics, on_two_ranks, train_arguments
 from tvlt_fast import Tvlt
 from tvlt_fast.batch import Needs
 from tvlt_fast.data.loading import jobs, row_decoder
@@ -67,7 +67,7 @@ def assert_same_run(run, other):
 def test_a_streamed_step_is_the_step_held_whole(ragged, tmp_path, monkeypatch, recipe, fields):
     rows = [row | {"label": at % 2} for at, row in enumerate(rows_of(ragged))]
     data = write_manifest(tmp_path / "m.csv", rows)
-    monkeypatch.setattr(feed.Feed, "read_again", None)  # these headers are all right
+    monkeypatch.setattr(feed.Feed, "_read_again", None)  # these headers are all right
     streamed = train(f"{recipe}-tiny", data, tmp_path / "streamed", **QUICK | LARGE | fields, micro_batch=7)
     monkeypatch.setattr(feed, "HELD_WHOLE", 40)
     assert_same_run(streamed, train(f"{recipe}-tiny", data, tmp_path / "held", **QUICK | LARGE | fields))
@@ -80,7 +80,7 @@ def test_a_file_whose_header_misleads_is_not_counted_in_place_of_its_stand_in(ra
     manifest = write_manifest(tmp_path / "m.csv", [*rows_of(ragged), {"video": path}])
     cli(*train_arguments(manifest, tmp_path / "one", **LARGE))
     assert str(path) in [row["file"] for row in metrics(tmp_path / "one", "skipped.jsonl")]
-    finish(start(train_arguments(manifest, tmp_path / "two", **LARGE, micro_batch=3, workers=1), ranks=2))
+    on_two_ranks(train_arguments(manifest, tmp_path / "two", **LARGE, micro_batch=3, workers=1))
     monkeypatch.setattr(feed, "HELD_WHOLE", 40)
     cli(*train_arguments(manifest, tmp_path / "held", **LARGE))
     assert_same_run(tmp_path / "one", tmp_path / "held")

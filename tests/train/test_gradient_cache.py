@@ -17,7 +17,7 @@ from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.recipes.runtime import autocast
 from tvlt_fast.tasks import contrast
 from tvlt_fast.tasks.task import Objective
-from tvlt_fast.training import feed, micro_batch
+from tvlt_fast.training import feed, gradient_cache, micro_batch
 from tvlt_fast.training.process import seed_generators
 from tvlt_fast.training.step import Trainer
 from tvlt_fast.training.synthetic import full_batch
@@ -75,19 +75,21 @@ def test_micro_batches_give_the_whole_batchs_step(monkeypatch, name, fields):
 
 
 @pytest.mark.parametrize(("name", "dropout"), [("vatt", 0.3), ("merlot", 0.3), ("reserve", 0.0)])
-def test_the_second_pass_has_the_first_ones_dropout(name, dropout):
+def test_the_second_pass_has_the_first_ones_dropout(monkeypatch, name, dropout):
     """Against plain autograd, with every micro-batch's graph alive."""
     trainer, batch = trainer_and_batch(name, dropout=dropout, drop_path=0.3)
     batches = split(batch, 2)
-    cache = trainer.cache_features(batches)
-    seeds = [cached.seed for cached in cache.micro_batches]
+    seeds = []
+    monkeypatch.setattr(
+        gradient_cache, "seed_generators", lambda seed, _: [seeds.append(seed), torch.manual_seed(seed)]
+    )
+    monkeypatch.setattr(trainer, "update_weights", lambda _step: None)
+    counts = trainer.train_step(0, batches)
+    del seeds[len(batches) :]
     assert len(set(seeds)) == len(batches)
-    counts = trainer.begin(cache.counts)
-    trainer.contrast(cache, counts)
-    trainer.replay(cache, batches, counts)
     found = gradient(trainer)
 
-    trainer.begin(counts)
+    trainer.task.model.zero_grad(set_to_none=False)
     (objective,) = trainer.task.objectives
     encoded = []
     for seed, part in zip(seeds, batches, strict=True):
@@ -117,7 +119,9 @@ def test_the_kernels_draw_the_same_dropout_in_both_passes(name):
     trainer = Trainer(recipe.build_task(), recipe.training, Ranks(DEVICE))
     batch = full_batch(recipe.clips, 1, DEVICE)
     with use_backend("kernel"):
-        cache = trainer.cache_features([batch])
+        cache = gradient_cache.GradientCache(trainer.task, DEVICE)
+        with autocast("auto", DEVICE):
+            cache.add(batch)
         (cached,) = cache.micro_batches
         leaves = [rows for rows in cached.features[0].values() if rows.requires_grad]
         for rows in leaves:
@@ -133,11 +137,7 @@ def test_a_step_whose_second_read_differs_is_skipped():
     trainer, batch = trainer_and_batch("vatt")
     before = {name: tensor.clone() for name, tensor in trainer.task.model.state_dict().items()}
     first, second = split(batch, 3)
-    cache = trainer.cache_features([first, second])
-    counts = trainer.begin(cache.counts)
-    trainer.contrast(cache, counts)
-    trainer.replay(cache, [first, split(batch, 2)[0]], counts)
-    trainer.finish(0)
+    trainer.train_step(0, feed.Stream(2, map(iter, ([first, second], [first, split(batch, 2)[0]]))))
     assert trainer.bad_steps.tolist() == [1, 1]
     torch.testing.assert_close(trainer.task.model.state_dict(), before, rtol=0, atol=0)
 
@@ -208,9 +208,9 @@ def test_an_objective_that_cannot_be_cached_refuses_accumulation():
 
     recipe = Recipe.load("vatt-tiny", micro_batch=4)
     task = recipe.build_task()
-    assert micro_batch.training_micro_batch(recipe, task, ALONE) == 4
+    assert micro_batch.starting_micro_batch(recipe, task, ALONE) == 4
     with pytest.raises(SettingError, match="each GPU must hold 16 at once, not micro_batch 4"):
-        micro_batch.training_micro_batch(recipe, dataclasses.replace(task, objectives=[Whole()]), ALONE)
+        micro_batch.starting_micro_batch(recipe, dataclasses.replace(task, objectives=[Whole()]), ALONE)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("vatt", [32, 32]), ("merlot", [5, 11]), ("reserve", [6, 15])])

@@ -1,20 +1,28 @@
-"""A run that is stopped, killed or damaged carries on as if nothing had happened."""
+"""A run that is stopped, killed or damaged resumes as if nothing had happened."""
 
 import os
 import random
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.train.support import cli, finish, losses, metrics, snapshot, start, train_arguments, wait_until
+from tests.train.support import (
+    Forked,
+    cli,
+    finish,
+    fork_ranks,
+    losses,
+    metrics,
+    on_two_ranks,
+    snapshot,
+    train_arguments,
+    wait_until,
+)
 from tvlt_fast import Tvlt
 from tvlt_fast.inference.evaluate import Scores
 from tvlt_fast.models.weights.storage import checkpoints_of
@@ -50,7 +58,7 @@ def assert_as_undisturbed(run, undisturbed):
 def test_sigkill_at_random_moments_and_mid_save(clips, undisturbed, tmp_path):
     moments = random.Random(0)
     for step, mid_save in ((2, False), (7, True), (13, False), (18, True)):
-        process = start(train_arguments(clips, tmp_path, **RUN, workers=1))
+        process = Forked(train_arguments(clips, tmp_path, **RUN, workers=1))
         wait_until(lambda step=step: len(metrics(tmp_path)) >= step, process)
         if mid_save:
             wait_until(lambda: any(tmp_path.glob("checkpoints/.step-*")), process)
@@ -60,14 +68,14 @@ def test_sigkill_at_random_moments_and_mid_save(clips, undisturbed, tmp_path):
         finish(process, -signal.SIGKILL)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "lo')
-    assert "Carrying on from step" in cli(*train_arguments(clips, tmp_path, **RUN)).stderr
+    assert "Resuming from step" in cli(*train_arguments(clips, tmp_path, **RUN)).stderr
     assert_as_undisturbed(tmp_path, undisturbed)
     assert not any(tmp_path.rglob("*.partial"))
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_a_second_live_run_is_refused(clips, undisturbed, tmp_path, stop):
-    process = start(train_arguments(clips, tmp_path, **RUN, workers=1))
+    process = Forked(train_arguments(clips, tmp_path, **RUN, workers=1))
     wait_until(lambda: len(metrics(tmp_path)) >= 5, process)
     process.send_signal(signal.SIGSTOP)  # or it might finish meanwhile
     assert "another process is already training" in cli(*train_arguments(clips, tmp_path, **RUN), status=1).stderr
@@ -127,7 +135,7 @@ def test_a_finished_run_is_extended_by_raising_its_steps(clips, undisturbed, tmp
 
 def test_an_extension_that_is_stopped_gives_its_latest_weights(clips, undisturbed, tmp_path, monkeypatch):
     run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
-    monkeypatch.setattr("tvlt_fast.training.loop.score", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr("tvlt_fast.training.validation.score", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     cli(*train_arguments(clips, run, **RUN | {"steps": 50}), status=143)
     latest = Tvlt.from_pretrained(run / "checkpoints/step-0000032")
     torch.testing.assert_close(Tvlt.from_pretrained(run).state_dict(), latest.state_dict(), atol=0, rtol=0)
@@ -158,17 +166,16 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted(clips, unfinis
     assert len(metrics(unfinished)) == 30
 
 
-def test_a_full_disk_gets_a_message_and_costs_no_checkpoint(clips, undisturbed, unfinished):
-    def limit_file_size():  # writes then fail as on a full disk; Python ignores the accompanying signal
-        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+def limit_file_size():
+    """Writes then fail as on a full disk; Python ignores the accompanying signal."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    before, command = (
-        checkpoints_of(unfinished),
-        [sys.executable, "-m", "tvlt_fast", *train_arguments(clips, unfinished, **RUN)],
-    )
-    result = subprocess.run(command, preexec_fn=limit_file_size, capture_output=True, text=True)
-    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
-    assert "Earlier checkpoints are intact" in result.stderr
+
+def test_a_full_disk_gets_a_message_and_costs_no_checkpoint(clips, undisturbed, unfinished):
+    before = checkpoints_of(unfinished)
+    _, messages = finish(Forked(train_arguments(clips, unfinished, **RUN), limit_file_size), 1)
+    assert "Traceback" not in messages
+    assert "Earlier checkpoints are intact" in messages
     assert sorted((unfinished / "checkpoints").iterdir()) == before
     cli(*train_arguments(clips, unfinished, **RUN))
     assert_as_undisturbed(unfinished, undisturbed)
@@ -176,7 +183,7 @@ def test_a_full_disk_gets_a_message_and_costs_no_checkpoint(clips, undisturbed, 
 
 def test_the_last_few_and_the_best_are_kept(clips, tmp_path, monkeypatch):
     scores = (Scores({"loss": loss}, 8, [], [], {}) for loss in (float("nan"), 5.0, 2.0, 3.0, 4.0, 3.0))
-    monkeypatch.setattr("tvlt_fast.training.loop.score", lambda *_: next(scores))
+    monkeypatch.setattr("tvlt_fast.training.validation.score", lambda *_: next(scores))
     cli(*train_arguments(clips, tmp_path, steps=6, save_every=1, keep=2))
     assert [folder.name for folder in checkpoints_of(tmp_path)] == [f"step-{step:07}" for step in (3, 5, 6)]
     assert (tmp_path / "best").resolve() == checkpoints_of(tmp_path)[0]
@@ -215,13 +222,6 @@ def test_a_run_that_failed_before_its_first_step_may_be_started_differently(clip
     cli(*train_arguments(clips, tmp_path, steps=1))
 
 
-@pytest.fixture(scope="module")
-def on_two_ranks(clips, tmp_path_factory):
-    run = tmp_path_factory.mktemp("two_ranks")
-    finish(start(train_arguments(clips, run, **RUN, micro_batch=2), ranks=2))
-    return run
-
-
 def assert_close_to_undisturbed(run, undisturbed):
     """Sums are taken in another order, so only to rounding."""
     for got, expected in zip(losses(run), losses(undisturbed), strict=True):
@@ -230,24 +230,18 @@ def assert_close_to_undisturbed(run, undisturbed):
     torch.testing.assert_close(*models, atol=1e-4, rtol=0)
 
 
-def test_two_ranks_give_the_updates_and_scores_of_one(on_two_ranks, undisturbed):
-    assert_close_to_undisturbed(on_two_ranks, undisturbed)
+def test_two_ranks_give_the_updates_and_scores_of_one(clips, undisturbed, tmp_path):
+    on_two_ranks(train_arguments(clips, tmp_path, **RUN, micro_batch=2))
+    assert_close_to_undisturbed(tmp_path, undisturbed)
 
 
-def rank_processes(launcher):
-    children = [
-        child for path in Path(f"/proc/{launcher.pid}/task").glob("*/children") for child in path.read_text().split()
-    ]
-    return [int(child) for child in children if b"tvlt_fast" in Path(f"/proc/{child}/cmdline").read_bytes()]
-
-
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
-def test_when_one_rank_is_stopped_the_job_ends_and_resumes_on_fewer(clips, undisturbed, tmp_path, stop):
-    launcher = start(train_arguments(clips, tmp_path, **RUN, workers=1), ranks=2)
-    wait_until(lambda: len(metrics(tmp_path)) >= 6, launcher)
-    os.kill(max(rank_processes(launcher)), stop)
-    finish(launcher, 1)
-    if stop == signal.SIGTERM:  # the leader heard of it, and saved
-        assert checkpoints_of(tmp_path)[-1].name == f"step-{len(metrics(tmp_path)):07}"
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)])
+def test_when_one_rank_is_stopped_the_job_ends_and_resumes_on_fewer(clips, undisturbed, tmp_path, stop, status):
+    leader, other = fork_ranks(*[train_arguments(clips, tmp_path, **RUN, workers=1)] * 2)
+    wait_until(lambda: len(metrics(tmp_path)) >= 6, leader)
+    other.send_signal(stop)
+    finish(other, status)
+    assert "another rank has stopped" in finish(leader, 1)[1]
+    assert checkpoints_of(tmp_path)[-1].name == f"step-{len(metrics(tmp_path)):07}"
     cli(*train_arguments(clips, tmp_path, **RUN))
     assert_close_to_undisturbed(tmp_path, undisturbed)

@@ -14,7 +14,7 @@ from tvlt_fast.data.loading import loader
 from tvlt_fast.models.catalogue import MODELS
 from tvlt_fast.models.weights.storage import checkpoints_of
 from tvlt_fast.runs import checkpoints, logs
-from tvlt_fast.training import loop
+from tvlt_fast.training import validation
 from tvlt_fast.training.step import Trainer
 
 RUN = {"steps": 6, "save_every": 4}
@@ -62,10 +62,10 @@ def fail():
     ("owner", "name", "number", "action", "step"),
     [
         (loader, "run_job", 4, terminate_and_hang, 2),  # the first call checks the validation rows
-        (Trainer, "accumulate", 3, terminate_and_hang, 2),
-        (loop, "score", 1, terminate_and_hang, 4),
-        (loop, "score", 2, terminate_and_hang, 6),
-        (Trainer, "finish", 3, terminate, 3),
+        (Trainer, "_run_passes", 3, terminate_and_hang, 2),
+        (validation, "score", 1, terminate_and_hang, 4),
+        (validation, "score", 2, terminate_and_hang, 6),
+        (Trainer, "update_weights", 3, terminate, 3),
         (logs.Logs, "metrics", 3, terminate, 3),
         (checkpoints, "write_state", 1, terminate, 4),
     ],
@@ -84,7 +84,7 @@ def test_a_signal_anywhere_saves_the_last_whole_step(
 
 @pytest.mark.parametrize(("handler", "status", "step"), [(signal.SIG_DFL, 129, 2), (signal.SIG_IGN, 0, 3)])
 def test_a_terminal_that_closes_saves_the_run_unless_under_nohup(clips, tmp_path, monkeypatch, handler, status, step):
-    on_call(monkeypatch, Trainer, "accumulate", 3, lambda: os.kill(os.getpid(), signal.SIGHUP))
+    on_call(monkeypatch, Trainer, "_run_passes", 3, lambda: os.kill(os.getpid(), signal.SIGHUP))
     inherited = signal.signal(signal.SIGHUP, handler)
     try:
         cli(*train_arguments(clips, tmp_path, steps=3), status=status)
@@ -93,7 +93,9 @@ def test_a_terminal_that_closes_saves_the_run_unless_under_nohup(clips, tmp_path
     assert saved_steps(tmp_path) == [step]
 
 
-@pytest.mark.parametrize(("owner", "name", "number", "step"), [(Trainer, "accumulate", 3, 2), (loop, "score", 1, 4)])
+@pytest.mark.parametrize(
+    ("owner", "name", "number", "step"), [(Trainer, "_run_passes", 3, 2), (validation, "score", 1, 4)]
+)
 def test_even_an_unforeseen_error_saves(clips, undisturbed, tmp_path, monkeypatch, owner, name, number, step):
     on_call(monkeypatch, owner, name, number, fail)
     with pytest.raises(ZeroDivisionError):
@@ -111,7 +113,7 @@ def test_half_updated_weights_are_not_saved(clips, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "backward"), [([], 2), (["--micro-batch", 8, "--dropout", 0.1], 6)], ids=["whole", "cached"]
+    ("options", "backward"), [([], 3), (["--micro-batch", 8, "--dropout", 0.1], 6)], ids=["whole", "cached"]
 )
 def test_a_dropped_step_leaves_no_trace_in_the_batch_norms(clips, tmp_path, monkeypatch, options, backward):
     def arguments(run):
@@ -128,7 +130,7 @@ def test_a_dropped_step_leaves_no_trace_in_the_batch_norms(clips, tmp_path, monk
 def test_data_that_vanishes_costs_no_step(clips, undisturbed, tmp_path, monkeypatch):
     folder = shutil.copytree(clips.parent, tmp_path / "data")
     arguments = train_arguments(folder / clips.name, tmp_path / "run", **RUN)
-    on_call(monkeypatch, Trainer, "finish", 3, lambda: folder.rename(tmp_path / "away"))
+    on_call(monkeypatch, Trainer, "update_weights", 3, lambda: folder.rename(tmp_path / "away"))
     said = cli(*arguments, status=1).stderr
     assert "rows tried are unreadable" in said
     assert "The run is saved up to step 3" in said
@@ -155,7 +157,7 @@ def test_a_full_disk_under_tensorboard_gets_a_message(clips, tmp_path, monkeypat
         events.unlink()
         events.symlink_to("/dev/full")
 
-    on_call(monkeypatch, Trainer, "finish", 3, fill_up)
+    on_call(monkeypatch, Trainer, "update_weights", 3, fill_up)
     assert "No space left on device" in cli(*train_arguments(clips, tmp_path, **RUN), status=1).stderr
     assert saved_steps(tmp_path) == [3]
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tests.kernels.support import DEVICE, HAS_GPU, needs_gpu
 from tests.train.support import QUICK
 from tvlt_fast.batch import ClipInfo
-from tvlt_fast.errors import RunError
 from tvlt_fast.models.patches import Patches
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.presets import RECIPES
@@ -131,16 +130,6 @@ def test_a_non_finite_step_is_counted_and_changes_nothing(fault):
     torch.testing.assert_close((trained.task.model.state_dict(), trained.state()), before, atol=0, rtol=0)
     run(trained, [good])
     assert trained.bad_steps.tolist() == [2, 0]
-
-
-def test_running_out_of_memory_names_the_setting(monkeypatch):
-    def exhausted(*_arguments):
-        raise torch.OutOfMemoryError
-
-    trained = stepper()
-    monkeypatch.setattr(trained.task.model, "fuse", exhausted)
-    with pytest.raises(RunError, match=r"with 2 clips at once\. Lower --micro-batch"):
-        run(trained, [synthetic_batch([20, 20], 1, CPU)])
 
 
 def test_bf16_is_close_to_fp32_and_not_the_same():

@@ -54,10 +54,10 @@ def write_videos(folder, *names):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp8"])
-def test_the_run_carries_on_with_its_optimiser(tmp_path, precision):
+def test_the_run_resumes_with_its_optimiser(tmp_path, precision):
     videos = write_videos(tmp_path / "videos", "a.mp4", "b.mp4")
     said = cli(*copy_of(RUN, tmp_path, precision=precision), "--data", videos)
-    assert "Carrying on from step 1" in said.stderr
+    assert "Resuming from step 1" in said.stderr
     assert [step for step, *_ in losses(tmp_path / "run")] == [1, 2]
     assert checkpoints.read_optimizer(checkpoints_of(tmp_path / "run")[-1])["cls_token/step"] == 2
 
@@ -65,8 +65,8 @@ def test_the_run_carries_on_with_its_optimiser(tmp_path, precision):
 def test_a_version_1_run_knows_a_folder_that_is_now_read_differently(tmp_path):
     videos = write_videos(tmp_path / "videos", "train/cat/a.mp4", "test/dog/b.mp4", "stray.mp4")
     arguments = *copy_of(RUN, tmp_path, "3 rows, checksum 7e123330"), "--data", videos
-    assert "Carrying on from step 1" in cli(*arguments).stderr
-    assert "Carrying on from step 2" in cli(*arguments, "--steps", 3).stderr
+    assert "Resuming from step 1" in cli(*arguments).stderr
+    assert "Resuming from step 2" in cli(*arguments, "--steps", 3).stderr
     scores = as_json("eval", tmp_path / "run", "--data", videos)
     assert (scores["split"], scores["training_rows"]) == ("test", 1)  # that version took it for a class
 
@@ -78,7 +78,7 @@ def test_a_version_1_run_knows_a_table_that_is_now_read_differently_and_no_other
     table.write_text(text.replace("Dog", "cat"))
     assert "no record of each row" in cli(*arguments, status=1).stderr
     table.write_text(text)
-    assert "Carrying on from step 1" in cli(*arguments).stderr
+    assert "Resuming from step 1" in cli(*arguments).stderr
 
 
 def test_a_version_1_run_keeps_its_hold_out(tmp_path):
@@ -122,7 +122,7 @@ def test_whole_shards_open_and_are_left_as_they_are(tmp_path, name):
     assert sorted(numbers_of(frames)[0] for frames in batch.video) == [0, 9]
 
 
-def test_version_1_shards_are_repaired_and_their_run_carries_on(tmp_path):
+def test_version_1_shards_are_repaired_and_their_run_resumes(tmp_path):
     shards = shutil.copytree(STORED / "shards-1", tmp_path / "shards")
     os.truncate(shards / "shard-000000.tar", 8000)
     PIL.Image.fromarray(picture(9)).save(tmp_path / "b.png")
@@ -130,7 +130,7 @@ def test_version_1_shards_are_repaired_and_their_run_carries_on(tmp_path):
         assert prepare_again(shards, tmp_path).rows == 2
     assert [cell is None for cell in open_source(shards).table["shard_crc32"].to_pylist()] == [True, False]
     said = cli(*copy_of(RUN, tmp_path, "2 rows, checksum ab1884b5"), "--data", shards)
-    assert "Carrying on from step 1" in said.stderr
+    assert "Resuming from step 1" in said.stderr
 
 
 def test_a_version_2_run_knows_its_rows_and_is_extended(tmp_path):

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.kernels.support import needs_gpu
 from tests.media.support import cut_short, write_video
 from tests.models.support import random_clips
-from tests.train.support import cli, finish, flags, losses, metrics, start, train_arguments
+from tests.train.support import Forked, cli, finish, flags, losses, metrics, train_arguments
 from tvlt_fast import Tvlt
 
 
@@ -30,7 +30,9 @@ def test_pretraining_on_a_folder_of_awkward_files_lowers_the_loss(tmp_path):
     write_video(folder / "mute.webm", codec="libvpx", audio=None)
     write_video(folder / "blank.mkv", draw=lambda _: torch.zeros(96, 128, 3).byte().numpy(), sound=lambda t: 0 * t)
     (folder / "[red]text.mp4").write_text("not a video")
-    _, messages = finish(start(["train", "pretrain-tiny", "--data", folder, "--out", run, "--steps", 40, "--batch", 8]))
+    _, messages = finish(
+        Forked(["train", "pretrain-tiny", "--data", folder, "--out", run, "--steps", 40, "--batch", 8])
+    )
 
     assert [row["step"] for row in metrics(run)] == list(range(1, 41))
     assert_loss_falls(run)

@@ -5,18 +5,18 @@ import gc
 import importlib
 import io
 import logging
-import os
 import sys
 from typing import Any
 
 import click
 
+from .. import torchrun
 from ..errors import TvltError
 from .printing import ConsoleHandler, printable
 
 # Each is imported only when it is asked for, so that `doctor` needs no media library and --help no torch.
 COMMANDS = {
-    "train": "Train a recipe, or carry on with a run.",
+    "train": "Train a recipe, or resume a run.",
     "eval": "Score a run on held-out data.",
     "predict": "Answer for new files.",
     "search": "Rank clips by how well they match a query.",
@@ -66,6 +66,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     for name in ("tvlt_fast", "tvlt_kernels"):
         logger = logging.getLogger(name)
-        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        logger.setLevel(logging.INFO if torchrun.is_main() else logging.ERROR)
         logger.handlers = [ConsoleHandler()]
         logger.propagate = False

@@ -1,12 +1,11 @@
 import json
-import os
 import zlib
 from pathlib import Path
 from typing import Any
 
 import click
 
-from .. import files, outputs
+from .. import files, outputs, torchrun
 from ..inference.evaluate import Scores, evaluate
 from ..inference.result_files import input_files
 from .inference import overwrite_option, save_figure
@@ -41,7 +40,7 @@ def command(
     answers = outputs.check_output(submission, (), overwrite, input_files(run, data)) if submission else None
     picture = outputs.check_output(confusion, (".png",), overwrite, input_files(run, data)) if confusion else None
     scores = evaluate(run, data, split, **given(flags))
-    if os.environ.get("RANK", "0") != "0":
+    if not torchrun.is_main():
         return
     warn_skipped(scores.skipped)
     results: dict[str, Any] = scores.metrics | {"scored": scores.scored, "skipped": len(scores.skipped)}

@@ -11,6 +11,7 @@ from ..data.sources.source import open_source
 from ..errors import DataError
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
+from ..runs.row_record import refuse_unequal_data
 from ..runs.scored_rows import choose_rows
 from ..tasks import Evaluation, Task
 from .loading import Source, Weights, inferring, load
@@ -28,6 +29,7 @@ class Scores:
     training_rows: int | None = 0  # how many of the rows show a video that the run trained on; None if unknown
     per_class: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each one's label, support and metrics
     confusion: Tensor | None = None  # counts of rows, by their true class and then their predicted one
+    chance: dict[str, float] = dataclasses.field(default_factory=dict)  # for some metrics, what guessing scores
 
 
 def score(
@@ -49,6 +51,7 @@ def score(
         pictures,
         per_class=evaluation.per_class,
         confusion=evaluation.confusion,
+        chance=evaluation.chance,
     )
 
 
@@ -62,6 +65,7 @@ def evaluate(run: Weights, data: Source, split: str | None = None, **overrides: 
     check_labels(task, rows, training=False)
     with init_distributed(loaded.device.type) as ranks:
         ranks = dataclasses.replace(ranks, device=loaded.device)
+        refuse_unequal_data(rows, ranks)
         scores = score(task, loaded.recipe, rows, ranks, task.score)
     if not scores.metrics and not scores.submission:
         raise DataError(f"{rows.name} has neither answers to score nor a question_id column; use `tvlt-fast predict`")

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from .transformer import Transformer
@@ -27,6 +28,8 @@ class FlopCounter:
         return total
 
     def _add(self, stack: Transformer, inputs: tuple) -> None:
+        if not torch.is_grad_enabled():  # as in the first pass of gradient caching
+            return
         plan = inputs[1]
         self._total += (len(stack.blocks) - 1) * _block_flops(stack.width, plan.lengths, plan.lengths)
         self._total += _block_flops(stack.width, plan.query_lengths, plan.lengths)

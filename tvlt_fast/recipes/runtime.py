@@ -14,9 +14,16 @@ from ..tasks import Task
 from .recipe import Recipe
 
 
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the dtype of the matrix products. GPUs before Ampere, such as the T4 and V100, have no fast bf16."""
+    if precision == "auto" and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+
+
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
-    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16 if precision == "auto" else precision != "fp32")
+    dtype = compute_dtype(precision, device)
+    return torch.autocast(device.type, enabled=False) if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def micro_batch_for(recipe: Recipe, task: Task, device: torch.device, estimate: int | None = None) -> int:
@@ -30,7 +37,7 @@ def micro_batch_for(recipe: Recipe, task: Task, device: torch.device, estimate: 
 
 
 def micro_batch_file(recipe: Recipe, task: Task, device: torch.device) -> Path:
-    """Where `tvlt-fast tune` keeps what it found for this card and model."""
+    """Return where `tvlt-fast tune` keeps what it found for this GPU and model."""
     training = recipe.training
     precision = "bf16" if training.precision == "auto" else training.precision
     shapes = [dataclasses.asdict(section) for section in (task.model.config, recipe.clips, recipe.task)]

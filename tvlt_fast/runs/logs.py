@@ -14,6 +14,10 @@ SKIPPED_FILE = "skipped.jsonl"
 BOARD_FOLDER = "tensorboard"
 
 
+def unreadable_files(run: Path) -> set[str]:
+    return {str(row.get("file")) for row in files.read_json_lines(run / SKIPPED_FILE)}
+
+
 class Logs:
     """Every write is done by the time its call returns, so a full disk is an error there and not in some thread."""
 
@@ -29,7 +33,7 @@ class Logs:
         self._summary = summary
         metrics = self._keep_until(METRICS_FILE, step)
         self._last_row = metrics[-1] if metrics else {}
-        self.unreadable = {str(row.get("file")) for row in self._keep_until(SKIPPED_FILE, step)}
+        self._keep_until(SKIPPED_FILE, step)
         (run / BOARD_FOLDER).mkdir(exist_ok=True)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self._board = run / BOARD_FOLDER / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
@@ -37,7 +41,7 @@ class Logs:
         self._add_events(step + 1, [{"file_version": "brain.Event:2"}, {"session_log": {"status": SessionLog.START}}])
 
     def metrics(self, row: dict[str, Any]) -> None:
-        """More about the last row's step, as from a validation, joins that row."""
+        """Append a row, or extend the last one if it is of the same step, as after a validation."""
         is_same_step = self._last_row.get("step") == row["step"]
         whole = self._last_row | row if is_same_step else row
         with (self.run / METRICS_FILE).open("r+b") as file:
@@ -58,7 +62,7 @@ class Logs:
         self._add_events(step, [{"summary": image} for image in images])
 
     def flush(self) -> None:
-        """To disk, so that a checkpoint which survives a power cut has its rows."""
+        """Flush to disk, so that a checkpoint which survives a power cut has its rows."""
         for name in (METRICS_FILE, SKIPPED_FILE):
             files.flush(self.run / name)
 

@@ -13,14 +13,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from .. import files
-from ..data.shards import shard_index
 from ..data.sources import fingerprint, splits, version_1
 from ..data.sources.manifest import Manifest
 from ..data.sources.tables import ROW
+from ..errors import DataError
+from ..ranks import Ranks
 
 ROWS_FILE = "rows.parquet"
 HELD_OUT_FILE = "held_out.jsonl"
 FORMERLY_TRAINED = "former"  # the split of a row that was trained on, and has since left the data
+FORMERLY_HELD_OUT = "former val"
 SIZED_VIDEOS = 100_000  # more would be slow on a network drive
 METADATA_KEY = b"tvlt-fast"
 GROUP_ROWS = 2**18  # that are written at a time
@@ -41,15 +43,13 @@ SCHEMA = pa.schema(COLUMNS)
 
 @dataclasses.dataclass(frozen=True)
 class RowRecord:
-    """`table` has a row for each of the data's, in order, and then those that were formerly trained on.
+    """`table` has a row for each of the data's, in order, and then those that have left it.
 
     Spelled out, ten million rows take gigabytes. So its columns may be dictionaries, and `rows` gives plain ones.
     """
 
     table: pa.Table
     root: str
-    is_prepared: bool
-    unprepared: int  # the rows that `prepare` had left out
 
     @classmethod
     def of(cls, manifest: Manifest, videos: pa.DictionaryArray, split: pa.Array) -> Self:
@@ -63,12 +63,11 @@ class RowRecord:
             columns["end"] = pc.add(columns["start"], manifest.table["shard_seconds"])
         columns |= {"content_key": content, "key": fingerprint.number_repeats(content + fingerprint.path_keys(paths))}
         columns |= identify_videos(manifest, videos)
-        unprepared = len(shard_index.skipped_sources(manifest.root)) if manifest.is_prepared else 0
-        return cls(pa.table(columns), os.path.realpath(manifest.root), manifest.is_prepared, unprepared)
+        return cls(pa.table(columns), os.path.realpath(manifest.root))
 
     @classmethod
     def of_version_1(cls, manifest: Manifest, checksum: str, share: float, seed: int) -> Self | None:
-        """What a run of format version 1 would have recorded, if this is its data."""
+        """Return what a run of format version 1 would have recorded, if this is its data."""
         then = version_1.recognise(manifest, checksum)
         if then is None:
             return None
@@ -82,7 +81,7 @@ class RowRecord:
     def read(cls, run: Path, columns: list[str] | None = None) -> Self | None:
         try:
             table = pyarrow.parquet.read_table(run / ROWS_FILE, columns=columns, page_checksum_verification=True)
-            return cls(table.replace_schema_metadata(), **json.loads(table.schema.metadata[METADATA_KEY]))
+            return cls(table.replace_schema_metadata(), json.loads(table.schema.metadata[METADATA_KEY])["root"])
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             return None
 
@@ -90,8 +89,7 @@ class RowRecord:
         held_out = self.rows("val").select(["row", "video", "audio", "start", "end"]).to_pylist()
         filled = ({name: cell for name, cell in row.items() if cell is not None} for row in held_out)
         files.write_text(run / HELD_OUT_FILE, files.json_lines(filled))
-        details = {"root": self.root, "is_prepared": self.is_prepared, "unprepared": self.unprepared}
-        schema = SCHEMA.with_metadata({METADATA_KEY: json.dumps(details)})
+        schema = SCHEMA.with_metadata({METADATA_KEY: json.dumps({"root": self.root})})
         options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
         with (
             files.atomically(run / ROWS_FILE) as partial,
@@ -109,15 +107,26 @@ class RowRecord:
 
     @property
     def present(self) -> pa.Table:
-        former = pc.sum(pc.equal(self.table["split"], FORMERLY_TRAINED)).as_py()
+        former = pc.sum(pc.is_in(self.table["split"], pa.array([FORMERLY_TRAINED, FORMERLY_HELD_OUT]))).as_py()
         return self.table.slice(0, len(self.table) - former)
 
     def fingerprint(self) -> str:
         return fingerprint.fingerprint(self.present["key"].to_numpy())
 
 
+def refuse_unequal_data(manifest: Manifest, ranks: Ranks) -> None:
+    """Check that every rank has read the same rows. Their folders may be mounted in different places."""
+    if ranks.world_size > 1:
+        keys = fingerprint.content_keys(manifest) + fingerprint.path_keys(fingerprint.paths_of(manifest), folders=False)
+        if other := ranks.first_to_differ(fingerprint.fingerprint(keys)):
+            raise DataError(
+                f"{other} reads other files, labels or splits from {manifest.name} than rank 0; "
+                "give every node the same data"
+            )
+
+
 def identify_videos(manifest: Manifest, videos: pa.DictionaryArray) -> dict[str, pa.Array]:
-    """For each row, the columns that `shows_any` compares."""
+    """Return, for each row, the columns that `shares_video_with` compares."""
     root = os.path.realpath(manifest.root)
     paths = splits.with_folders(videos.dictionary, lambda folder: os.path.normpath(os.path.join(root, folder)))
     if manifest.has("source_size"):
@@ -129,8 +138,8 @@ def identify_videos(manifest: Manifest, videos: pa.DictionaryArray) -> dict[str,
     return {"real_path": pa.DictionaryArray.from_arrays(videos.indices, paths), "real_name": videos, "size": sizes}
 
 
-def shows_any(rows: pa.Table, others: pa.Table) -> np.ndarray:
-    """Flags the `rows` whose video is one of the `others`'.
+def shares_video_with(rows: pa.Table, others: pa.Table) -> np.ndarray:
+    """Flag the `rows` whose video is one of the `others`'.
 
     That is the same file, or one with the same name in its own data's folder and the same size, as it has after
     the data is moved, copied or prepared.
@@ -149,7 +158,7 @@ def _name_and_size(rows: pa.Table) -> pa.ChunkedArray:
 
 
 def _size(path: bytes) -> int | None:
-    """A folder of frames has none, and is known by its name alone."""
+    """Return None for a folder of frames, which is then known by its name alone."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):

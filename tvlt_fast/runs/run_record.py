@@ -13,7 +13,7 @@ RUN_FILE = "run.json"
 
 
 def read_record(run: Path) -> dict[str, Any] | None:
-    """The run.json that `train` wrote, if there is one."""
+    """Read the run.json that `train` wrote, if there is one."""
     try:
         record = json.loads((run / RUN_FILE).read_bytes())
         is_ours = "task" in record["recipe"] and isinstance(record["data"], str)
@@ -25,7 +25,7 @@ def read_record(run: Path) -> dict[str, Any] | None:
 
 
 def known_rows(run: Path, manifest: Manifest) -> RowRecord | None:
-    """The run's record of its rows. Format version 1 kept none, but it can be made again from the same data."""
+    """Read the run's record of its rows. Format version 1 kept none, but it can be made again from the same data."""
     record = read_record(run)
     if record is None:
         return None

@@ -11,7 +11,7 @@ from ..data.sources import splits
 from ..data.sources.manifest import Manifest
 from ..errors import DataError
 from ..models.weights import storage
-from .row_record import RowRecord, identify_videos, shows_any
+from .row_record import RowRecord, identify_videos, shares_video_with
 from .run_record import known_rows
 
 logger = logging.getLogger("tvlt_fast")
@@ -37,7 +37,7 @@ class ScoredRows:
 
 
 def choose_rows(source: str | None, manifest: Manifest, split: str | None) -> ScoredRows:
-    """The named split; by default test, else val. Data without a `split` column has the run's, if it is its own."""
+    """Choose `split`, by default test or else val. Data without a `split` column has the run's, if it is its own."""
     record = known_rows(_run_of(Path(source)), manifest) if source else None
     rows = manifest
     if split != "all" and manifest.has("split"):
@@ -48,19 +48,19 @@ def choose_rows(source: str | None, manifest: Manifest, split: str | None) -> Sc
             split, rows = own
         elif split is not None:
             raise DataError(f"{manifest.name} has no split column, and the run no {split} rows in it; try --split all")
-    training_rows = None if record is None else int(shows_any(_videos(rows), record.trained).sum())
+    training_rows = None if record is None else int(shares_video_with(_videos(rows), record.trained).sum())
     if split is None:
         split = "train" if training_rows == len(rows) else "all"
     return ScoredRows(rows, split, training_rows)
 
 
 def _own_split(record: RowRecord, manifest: Manifest, split: str | None) -> tuple[str, Manifest] | None:
-    """By default the held-out rows, if the data has most of the run's training videos and so is the run's own."""
+    """Find the run's own split: by default its hold-out, if this data has most of its training videos."""
     videos = _videos(manifest)
-    if split is None and shows_any(record.rows("train"), videos).mean() <= 0.5:
+    if split is None and shares_video_with(record.rows("train"), videos).mean() <= 0.5:
         return None
     split = split or "val"
-    chosen = shows_any(videos, record.rows(split))
+    chosen = shares_video_with(videos, record.rows(split))
     return (split, manifest.select(chosen)) if chosen.any() else None
 
 
@@ -69,7 +69,7 @@ def _videos(manifest: Manifest) -> pa.Table:
 
 
 def _run_of(source: Path) -> Path:
-    """The run's folder, from itself, one of its checkpoints, or a file in either."""
+    """Find the run's folder from itself, one of its checkpoints, or a file in either."""
     folder = source.parent if source.name == storage.TENSOR_FILE else source
     if folder.is_symlink():  # as `best` is
         folder = folder.parent / folder.readlink()

@@ -1,1 +1,1 @@
-"""Recipes, the one training loop, checkpoints and logs."""
+"""One train_step (step.py), and the loop that logs, saves and validates around it (loop.py)."""

@@ -1,7 +1,9 @@
-"""A rank's micro-batches, step by step, and the counts that a step's losses are divided by."""
+"""A rank's micro-batches, step by step."""
 
+import contextlib
+import dataclasses
 import functools
-import itertools
+import time
 from collections.abc import Generator, Iterator
 
 import torch
@@ -15,79 +17,104 @@ from ..data.sources.manifest import Manifest
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..tasks import Task
-from .micro_batch import training_micro_batch
+from .micro_batch import starting_micro_batch
+from .step import MicroBatches
+from .unreadable import Unreadable
 
 HELD_WHOLE = 32  # clips; a step of no more is decoded before it starts
 
 
-class Feed:
-    """The counts are needed before the first micro-batch. A large step takes them from the files' headers, read a
-    step or two ahead, so that its clips are never all in memory. Neither micro-batches nor ranks change them.
-    Gradient caching counts in its first pass instead, and a large step is read again for its second.
-    """
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """Micro-batches that are decoded while they are iterated, so that a large step is never all in memory."""
 
+    length: int
+    reads: Iterator[Iterator[Batch]]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Batch]:
+        return next(self.reads)
+
+
+class Feed:
     def __init__(
         self, task: Task, recipe: Recipe, rows: Manifest, ranks: Ranks, first_step: int, decoder: str | Packing = "pyav"
     ) -> None:
+        self.rows = rows
         self._task = task
         self._settings = settings = recipe.training
         self._ranks = ranks
-        self._micro_batch = training_micro_batch(recipe, task, ranks)
-        self.caches_gradients = False
-        if task.can_cache_gradients:  # the ranks' shares and cards may differ, and they must all take one path
-            self.caches_gradients = any(ranks.gather(len(self._spans(0, self._micro_batch)) > 1))
-        self._holds_step = settings.batch <= HELD_WHOLE or (task.contrasts_clips and not self.caches_gradients)
-        reads = 2 if self.caches_gradients and not self._holds_step else 1
-        workers = ranks.loader_workers(settings.workers)
-        steps = range(first_step, settings.steps)
-        load = functools.partial(
+        self._workers = ranks.loader_workers(settings.workers)
+        self._load = functools.partial(
             load_batches, rows, settings=recipe.clips, needs=task.needs, seed=settings.seed, training=True
         )
-        self._decode = functools.partial(load, workers=workers, device=ranks.device, decoder=decoder)
-        spans = (span for step in steps for span in reads * self._spans(step, self._micro_batch))
-        self._batches = self._decode(spans)
-        self._headers: Generator[Batch, None, None] | None = None
-        if not (self._holds_step or self.caches_gradients or task.counts_every_clip):
-            header_workers = -(-workers // 4)
-            # One job a worker makes a step, and each worker runs two jobs ahead.
-            self._headers_a_job = -(-settings.batch // (ranks.world_size * max(header_workers, 1)))
-            spans = (span for step in steps for span in self._spans(step, self._headers_a_job))
-            self._headers = load(spans, workers=header_workers, device=torch.device("cpu"), headers_only=True)
+        self._decode = functools.partial(self._load, workers=self._workers, device=ranks.device, decoder=decoder)
+        self._loaders = contextlib.ExitStack()
+        self.unreadable = Unreadable()
+        self.seconds_waited = 0.0
+        self.restart(first_step, min(ranks.gather(starting_micro_batch(recipe, task, ranks))))
 
-    @property
-    def counts_from_headers(self) -> bool:
-        """If so, they can be off: a file that then fails to decode is counted, and its stand-in is not."""
-        return self._headers is not None
+    def restart(self, first_step: int, micro_batch: int) -> None:
+        """Read on from `first_step`. A step has the same clips whatever its micro-batches."""
+        self.close()
+        self.micro_batch = micro_batch
+        steps = range(first_step, self._settings.steps)
+        self._length = len(self._spans(0, micro_batch))
+        self._holds_step = self._settings.batch <= HELD_WHOLE or (self._task.contrasts_clips and self._length == 1)
+        self._reads = 2 if self._task.contrasts_clips and not self._holds_step else 1  # two for gradient caching
+        spans = (span for step in steps for span in self._reads * self._spans(step, micro_batch))
+        self._batches = self._loaders.enter_context(contextlib.closing(self._decode(spans)))
 
-    def next_step(self) -> tuple[Tensor, Iterator[Batch]]:
-        """This rank's counts, and its micro-batches."""
-        spans = self._spans(0, self._micro_batch)
-        batches = itertools.islice(self._batches, len(spans))
+        header_workers = -(-self._workers // 4)
+        # One job a worker makes a step, and each worker runs two jobs ahead. They start only if they are asked.
+        self._headers_a_job = -(-self._settings.batch // (self._ranks.world_size * max(header_workers, 1)))
+        spans = (span for step in steps for span in self._spans(step, self._headers_a_job))
+        headers = self._load(spans, workers=header_workers, device=torch.device("cpu"), headers_only=True)
+        self._headers = self._loaders.enter_context(contextlib.closing(headers))
+
+    def read_step(self, step: int) -> tuple[MicroBatches, Tensor | None]:
+        """Return the arguments of `Trainer.train_step`. Steps must be asked for in order."""
         if self._holds_step:
-            held = list(batches)
-            return self._task.count_terms(held), iter(held)
-        if self._headers is None:
-            return torch.full([len(self._task.loss_weights)], sum(map(len, spans)), dtype=torch.float64), batches
-        headers = itertools.islice(self._headers, len(self._spans(0, self._headers_a_job)))
-        return self._task.count_terms(headers), batches
-
-    def read_again(self, step: int) -> Generator[Batch, None, None]:
-        """By workers of its own, as the others have gone on to later steps."""
-        return self._decode(self._spans(step, self._micro_batch))
-
-    def next_step_twice(self) -> tuple[Iterator[Batch], Iterator[Batch]]:
-        """This rank's micro-batches for each pass of gradient caching. The first must be used up first."""
-        count = len(self._spans(0, self._micro_batch))
-        first = itertools.islice(self._batches, count)
-        if self._holds_step:
-            held = list(first)
-            return iter(held), iter(held)
-        return first, itertools.islice(self._batches, count)
+            return list(self._take(self._batches)), None
+        return Stream(self._length, self._read_repeatedly(step)), self._estimate_counts()
 
     def close(self) -> None:
-        self._batches.close()
-        if self._headers:
-            self._headers.close()
+        self._loaders.close()
+
+    def _estimate_counts(self) -> Tensor | None:
+        """Count by the files' headers. That is wrong for a file which then fails to decode, and is replaced."""
+        if self._task.contrasts_clips:  # gradient caching counts in its first pass
+            return None
+        if self._task.counts_every_clip:
+            clips = sum(map(len, self._spans(0, self.micro_batch)))
+            return torch.full([len(self._task.loss_weights)], clips, dtype=torch.float64)
+        jobs = len(self._spans(0, self._headers_a_job))
+        return self._task.count_terms(self._wait_for(self._headers) for _ in range(jobs))
+
+    def _read_repeatedly(self, step: int) -> Iterator[Iterator[Batch]]:
+        for _ in range(self._reads):
+            yield self._take(self._batches)
+        while True:
+            yield self._read_again(step)
+
+    def _read_again(self, step: int) -> Generator[Batch, None, None]:
+        """Use new workers, as the others have gone on to later steps."""
+        with contextlib.closing(self._decode(self._spans(step, self.micro_batch))) as batches:
+            yield from self._take(batches)
+
+    def _take(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for _ in range(self._length):
+            batch = self._wait_for(batches)
+            self.unreadable.note(batch)
+            yield batch
+
+    def _wait_for(self, batches: Iterator[Batch]) -> Batch:
+        began = time.perf_counter()
+        batch = next(batches)
+        self.seconds_waited += time.perf_counter() - began
+        return batch
 
     def _spans(self, step: int, size: int) -> list[range]:
         positions = range(step * self._settings.batch, (step + 1) * self._settings.batch)

@@ -6,11 +6,11 @@ import json
 import logging
 import os
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -18,23 +18,27 @@ from .. import files
 from ..data.shards.shard_index import check_serves
 from ..data.sources.manifest import Manifest
 from ..data.sources.source import open_source
-from ..errors import RunError, SettingError
+from ..errors import DataError, OutOfMemory, RunError, SettingError
+from ..inference.evaluate import Scores
 from ..inference.loading import model_within
 from ..inference.rows import check_labels
 from ..models.base import Model, Origin
 from ..models.catalogue import MODELS
-from ..models.weights import checksums, storage
+from ..models.weights import storage
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
 from ..recipes.registry import register_model
-from ..runs import run_folder
+from ..runs import checkpoints, run_folder
 from ..runs.logs import METRICS_FILE
-from ..runs.run_folder import RunFolder, Start
+from ..runs.row_record import refuse_unequal_data
+from ..runs.start import RunStarter, Start
+from ..runs.writer import RunWriter
 from ..tasks import TASKS, Task
 from . import process
+from .feed import Feed
 from .loop import Loop, Report, Stopped
 from .step import Trainer
-from .unreadable import usable_for_validation
+from .validation import Validator
 
 MODEL_OBJECT = "(a model object)"  # as `init`
 
@@ -44,8 +48,9 @@ logger = logging.getLogger("tvlt_fast")
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     run: Path
-    step: int
+    step: int  # the last one taken
     metrics: dict[str, Any]  # the last row of metrics.jsonl
+    scores: Scores | None = None  # of the final weights, if this call finished the run
 
 
 def train(
@@ -58,7 +63,7 @@ def train(
     accept_changed_data: bool = False,
     **fields: Any,
 ) -> Outcome:
-    """What `tvlt-fast train` does: start a run in `out`, or carry on with it. Keywords override the recipe's fields.
+    """Start a run in `out`, or resume it, as `tvlt-fast train` does. Keywords override the recipe's fields.
 
     A `model` object is trained in place. The main rank calls `report` after each step. After Ctrl-C or SIGTERM the run
     is saved, and then the signal has its usual effect.
@@ -73,12 +78,11 @@ def train(
     chosen = Recipe.load(os.fspath(recipe), **fields)
     run = Path(out).expanduser()
     try:
-        step = run_recipe(chosen, data, run, report, accept_changed_data, model_object)
+        return run_recipe(chosen, data, run, report, accept_changed_data, model_object)
     except Stopped as stop:
-        step = stop.step
-        signal.raise_signal(stop.signal)
-    rows = files.read_json_lines(run / METRICS_FILE)
-    return Outcome(run, step, rows[-1] if rows else {})
+        stopped = stop
+    signal.raise_signal(stopped.signal)
+    return Outcome(run, stopped.step, _last_row(run))
 
 
 def run_recipe(
@@ -88,40 +92,45 @@ def run_recipe(
     report: Report,
     accept_changed_data: bool = False,
     model: Model | None = None,
-) -> int:
-    """Returns the run's length in steps. Raises Stopped after a signal."""
+) -> Outcome:
+    """Train to the end of the run. Raises Stopped after a signal."""
     with contextlib.ExitStack() as held:
         ranks = held.enter_context(init_distributed(recipe.training.device))
         held.enter_context(process.borrowed_for(ranks.device))
+        held.enter_context(_explaining_lack_of_memory())
         manifest = open_source(data)
         check_serves(manifest, recipe.clips)
-        folder = RunFolder(run, recipe, manifest)
+        refuse_unequal_data(manifest, ranks)
+        starter = RunStarter(run, recipe, manifest)
 
-        def claim() -> Start:
+        def lock_and_find_start() -> Start:
             with run_folder.writing_to(run):
                 run_folder.refuse_foreign(run, data)
                 held.enter_context(files.exclusively(run, "training"))
-                return folder.claim(ranks, accept_changed_data)
+                return starter.find_start(ranks, accept_changed_data)
 
-        start = ranks.on_main(claim)
+        start = ranks.on_main(lock_and_find_start)
+        run_folder.refuse_unshared(run, ranks)
         recipe = recipe.with_fields(start.fields)
-        steps = recipe.training.steps
-        if start.is_finished:
-            logger.warning("%s has already finished its %d steps; raise --steps or --epochs to extend it", run, steps)
+        if start.ending:
+            _say_finished(run, start.ending)
             if model is not None:
                 _task_for(recipe, model, run, manifest)
+            outcome = Outcome(run, start.ending.step, _last_row(run))
         else:
-            _build_loop(recipe, manifest, folder, start, ranks, model, held).run(report)
+            loop = _build_loop(recipe, manifest, starter, start, ranks, model, held)
+            loop.run(report)
+            outcome = Outcome(run, loop.step, _last_row(run), loop.scores)
         if model is not None:  # so that `predict` and `evaluate` find its clips and its held-out rows
             model.origin = Origin(os.path.abspath(run), _document(run))
             model.recipe = dict(model.origin.document["recipe"])
-        return steps
+        return outcome
 
 
 def _build_loop(
     recipe: Recipe,
     manifest: Manifest,
-    folder: RunFolder,
+    starter: RunStarter,
     start: Start,
     ranks: Ranks,
     model: Model | None,
@@ -135,30 +144,39 @@ def _build_loop(
     logger.info("%d rows to train on and %d held out, on %s", len(training), len(validation), ranks.device)
     epochs = settings.steps * settings.batch / len(training)
     logger.info("%d steps of %d clips, which is %.1f epochs", settings.steps, settings.batch, epochs)
+
     process.seed_generators(settings.seed, ranks.device)
     labelled = training if manifest.has("split") else manifest  # a random hold-out could take a whole class
     task = _task_for(recipe, model, start.checkpoint, labelled)
-    if labels := list(task.model.labels):  # so that folders which were taken for the wrong thing show at once
+    labels = list(task.model.labels)
+    if other := ranks.first_to_differ(labels):
+        raise DataError(f"{other} has other labels than rank 0; give every node the same files")
+    if labels:  # so that folders which were taken for the wrong thing show at once
         logger.info("%d labels: %s", len(labels), ", ".join(labels[:8]) + ", ..." * (len(labels) > 8))
     for rows in (training, validation):
         check_labels(task, rows, training=True)
     task = task.for_rows(training.all_cells)
-    sample = validation.sample(settings.validation_rows)
-    can_validate = usable_for_validation(sample, task, recipe, ranks)
+    validator = Validator(task, recipe, ranks, validation, training)
+
     held.callback(task.model.train, task.model.training)
     trainer = held.enter_context(contextlib.closing(Trainer(task, settings, ranks)))
-    return Loop(recipe, trainer, folder, start, training, sample if can_validate else None)
+    step = 0
+    if start.checkpoint:
+        step = checkpoints.read_state(start.checkpoint)["step"]
+        trainer.load_state(checkpoints.read_optimizer(start.checkpoint))
+        logger.info("Resuming from step %d", step)
+    decoder = ranks.on_main(lambda: starter.choose_decoder(training, ranks))
+    feed = Feed(task, recipe, training, ranks, step, decoder)
+    writer = RunWriter(starter, start, recipe, ranks, step)
+    feed.unreadable.files |= writer.unreadable_files
+    return Loop(trainer, feed, validator, writer)
 
 
 def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labelled: Manifest) -> Task:
     if model is None:
         return recipe.load_task(checkpoint) if checkpoint else recipe.build_task(labelled.all_cells())
     if checkpoint:
-        checksums.verify_weights(checkpoint, (storage.TENSOR_FILE, storage.CONFIG_FILE))
-        try:
-            model.load_state_dict(safetensors.torch.load_file(checkpoint / storage.TENSOR_FILE))
-        except RuntimeError as error:
-            raise RunError(f"{checkpoint} holds another model than the one given; choose another out") from error
+        checkpoints.load_weights(model, checkpoint)
         model.labels = _document(checkpoint)["labels"]
     labels = list(model.labels) or TASKS[recipe.task_name].labels_of(recipe.task, labelled.all_cells())
     if labels and len(labels) != model.config.outputs:
@@ -167,8 +185,34 @@ def _task_for(recipe: Recipe, model: Model | None, checkpoint: Path | None, labe
     return recipe.task_on(model)
 
 
+@contextlib.contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    """Name the remedies where the loop cannot help itself with a smaller micro-batch."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(
+            "the GPU ran out of memory for the model, its optimizer, a validation or a whole step's features. "
+            "Free it of other programs, lower --micro-batch or --batch, or pass --freeze-encoder"
+        ) from error
+
+
+def _say_finished(run: Path, ending: run_folder.Ending) -> None:
+    if ending.step < ending.steps:
+        logger.warning("%s has already stopped early, at step %d; raise --patience to go on", run, ending.step)
+    else:
+        logger.warning(
+            "%s has already finished its %d steps; raise --steps or --epochs to extend it", run, ending.steps
+        )
+
+
+def _last_row(run: Path) -> dict[str, Any]:
+    rows = files.read_json_lines(run / METRICS_FILE)
+    return rows[-1] if rows else {}
+
+
 def _plain(value: Any) -> Any:
-    """A path, or a number from a sweep in NumPy, as a recipe holds it."""
+    """Convert a path, or a number from a sweep in NumPy, to what a recipe holds."""
     if isinstance(value, np.generic):
         return value.item()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

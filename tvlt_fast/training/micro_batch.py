@@ -1,7 +1,8 @@
-"""How many clips a GPU takes at once: found by `tvlt-fast tune`, and remembered for that card and model."""
+"""How many clips a GPU takes at once: what `tvlt-fast tune` found or a default, halved until a step fits."""
 
 import dataclasses
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from ..errors import OutOfMemory, SettingError
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..recipes.runtime import micro_batch_file, micro_batch_for
+from ..recipes.training_settings import TrainSettings
 from ..tasks import Task
 from ..tasks.task import ContrastiveObjective
 from .process import limit_host_threads
@@ -25,6 +27,8 @@ ESTIMATED_MEMORY = 0.7  # the share that an estimate may fill
 CPU_MEMORY = 16 * 2**30  # what training on a CPU is taken to have
 PARAMETER_BYTES = 24  # a weight, its gradient, two moments, and the step's working copies
 
+logger = logging.getLogger("tvlt_fast")
+
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
@@ -33,7 +37,7 @@ class Timing:
     peak_gib: float
 
 
-def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
+def starting_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     if not task.contrasts_clips:
         return micro_batch_for(recipe, task, ranks.device)
     asked = recipe.training.micro_batch
@@ -52,8 +56,22 @@ def training_micro_batch(recipe: Recipe, task: Task, ranks: Ranks) -> int:
     return share
 
 
+def halved_micro_batch(micro_batch: int, task: Task, settings: TrainSettings, ranks: Ranks) -> int:
+    """Return the size to try after `micro_batch` has run out of memory. Raises if a step cannot be split further."""
+    held = min(micro_batch, -(-settings.batch // ranks.world_size))
+    can_split = task.can_cache_gradients or not task.contrasts_clips
+    if held == 1 or not can_split:
+        remedies = ["pass --recompute"] * (not settings.recompute) + ["lower --batch"] * task.contrasts_clips
+        remedies += ["use fewer --num-frames or --window-samples", "or free the GPU of other programs"]
+        clips = "one clip" if held == 1 else f"{held} clips"
+        raise OutOfMemory(f"the GPU ran out of memory with {clips} at a time: {', '.join(remedies)}")
+    half = -(-held // 2)
+    logger.warning("%d clips at a time do not fit on the GPU; doing the step again with --micro-batch %d", held, half)
+    return half
+
+
 def estimate_micro_batch(recipe: Recipe, task: Task, memory: int) -> int:
-    """For a contrastive task that was not tuned, whose clips can take gigabytes each. `memory` is in bytes."""
+    """Estimate what fits in `memory` bytes for a contrastive task, whose clips can take gigabytes each."""
     clips = recipe.clips
     config = task.model.config
     factor = sum(part.activation_factor for part in task.objectives if isinstance(part, ContrastiveObjective))
@@ -65,7 +83,7 @@ def estimate_micro_batch(recipe: Recipe, task: Task, memory: int) -> int:
 
 
 def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells) -> Iterator[Timing]:
-    """Full clips labelled as `example`, in ever larger micro-batches while they fit. This changes the weights."""
+    """Time full clips labelled as `example`, in ever larger micro-batches while they fit. This changes the weights."""
     limit_host_threads(device)
     trainer = Trainer(task, recipe.training, Ranks(device))
     numbers = itertools.count()
@@ -80,7 +98,7 @@ def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells)
             began = time.perf_counter()
             trainer.train_step(next(numbers), [batch] * 4)
             torch.cuda.synchronize(device)
-        except OutOfMemory:
+        except (OutOfMemory, torch.OutOfMemoryError):
             return
         peak = torch.cuda.max_memory_allocated(device)
         if peak > limit:
@@ -89,7 +107,7 @@ def time_sizes(recipe: Recipe, task: Task, device: torch.device, example: Cells)
 
 
 def remember_best(timings: list[Timing], recipe: Recipe, task: Task, device: torch.device) -> int:
-    """The smallest within 2% of the fastest: beyond that, more clips cost memory and gain nothing."""
+    """Store the smallest size within 2% of the fastest: beyond it, more clips cost memory and gain nothing."""
     fastest = max(timing.clips_per_s for timing in timings)
     best = min(timing.micro_batch for timing in timings if timing.clips_per_s >= 0.98 * fastest)
     path = micro_batch_file(recipe, task, device)

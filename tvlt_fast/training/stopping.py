@@ -36,7 +36,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For work that can be dropped. Stop is raised in here, and nowhere else."""
+        """Put around work that can be dropped. Stop is raised in here, and nowhere else."""
         self._may_interrupt = True
         try:
             self.check()
@@ -46,7 +46,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def checking_in_backward(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """A backward on a CPU can take minutes, and only Python code hears a signal."""
+        """Listen during backward passes, which can take minutes on a CPU, as only Python code hears a signal."""
         with contextlib.ExitStack() as hooks:
             for param in parameters:
                 if param.is_cpu:
@@ -54,7 +54,7 @@ class StopSignals:
             yield
 
     def check(self) -> None:
-        """Python drops a Stop that is raised inside a destructor, so long work asks again now and then."""
+        """Raise Stop if a signal has come. Long work asks now and then, as Python drops a Stop inside a destructor."""
         if self.received and self._may_interrupt:
             raise Stop
 

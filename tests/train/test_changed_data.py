@@ -1,4 +1,4 @@
-"""A run goes on with mended data, and with no other."""
+"""Training rows change only if the run listed them as unreadable, or by a flag. Held-out videos stay held out."""
 
 import json
 import shutil
@@ -9,9 +9,11 @@ from tests.tasks.support import rows_of, write_manifest
 from tests.train.support import cli, metrics, snapshot, train_arguments
 from tvlt_fast.models.weights.storage import checkpoints_of
 
+BATCH = 25  # so that one step meets every training row
+
 
 def train(data, run, steps, *more, status=0, **fields):
-    return cli(*train_arguments(data, run, steps=steps, **fields), *more, status=status).stderr
+    return cli(*train_arguments(data, run, steps=steps, batch=BATCH, **fields), *more, status=status).stderr
 
 
 def held_out(run):
@@ -30,16 +32,17 @@ def begun(clips, tmp_path_factory):
     return folder, rows
 
 
+NOT_LISTED = "002.mp4 has changed or gone, and was not listed as unreadable"
 CHANGES = {
-    "paths mended": (lambda bad, good: good, None),
+    "paths fixed": (lambda bad, good: good, None),
     "bad rows dropped": (lambda bad, good: bad[2:], None),
     "validation rows dropped": (lambda bad, good: bad[:-3], None),
     "reordered": (lambda bad, good: bad[::-1], None),
-    "a good row dropped": (lambda bad, good: bad[:2] + bad[3:], "002.mp4 could be read"),
-    "a label changed": (lambda bad, good: [*bad[:2], bad[2] | {"label": "x"}, *bad[3:]], "002.mp4 could be read"),
-    "a trained row held out": (lambda bad, good: [*bad[:2], bad[2] | {"split": "val"}, *bad[3:]], "could be read"),
+    "a good row dropped": (lambda bad, good: bad[:2] + bad[3:], NOT_LISTED),
+    "a label changed": (lambda bad, good: [*bad[:2], bad[2] | {"label": "x"}, *bad[3:]], NOT_LISTED),
+    "a trained row held out": (lambda bad, good: [*bad[:2], bad[2] | {"split": "val"}, *bad[3:]], NOT_LISTED),
     "rows added": (lambda bad, good: bad + good[:2], "2 new training rows, such as row 34"),
-    "other data": (lambda bad, good: [row | {"video": f"x{at}.mp4"} for at, row in enumerate(bad)], "most of its"),
+    "other data": (lambda bad, good: [row | {"video": f"x{at}.mp4"} for at, row in enumerate(bad)], NOT_LISTED),
 }
 
 
@@ -104,7 +107,7 @@ def test_the_best_checkpoint_is_chosen_among_scores_of_the_same_rows(begun, tmp_
     assert first.exists()
 
 
-def test_a_run_on_shards_goes_on_after_they_are_repaired(clips, tmp_path):
+def test_a_run_on_shards_resumes_after_a_repair_that_gives_the_same_rows(clips, tmp_path):
     folder = tmp_path / "videos"
     folder.mkdir()
     for number in range(5):
@@ -127,4 +130,48 @@ def test_a_run_on_shards_goes_on_after_they_are_repaired(clips, tmp_path):
     shutil.copy(clips.with_name("000.mp4"), folder)
     (tmp_path / "shards/shard-000000.tar").unlink()
     cli(*prepare)
-    assert "5 rows to train on" in train(tmp_path / "shards", tmp_path / "run", 2)
+    assert "1 new training rows" in train(tmp_path / "shards", tmp_path / "run", 2, status=1)
+    assert "5 rows to train on" in train(tmp_path / "shards", tmp_path / "run", 2, "--accept-changed-data")
+    (tmp_path / "shards/shard-000000.tar").unlink()
+    cli(*prepare)
+    assert "Resuming from step 2" in train(tmp_path / "shards", tmp_path / "run", 3)
+
+
+def class_folders(clips, folder, count=16):
+    for row in rows_of(clips)[:count]:
+        (folder / row["label"]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(row["video"], folder / row["label"])
+    return folder
+
+
+def test_a_class_folder_that_is_away_is_refused_and_its_hold_out_is_remembered(clips, tmp_path):
+    folder = class_folders(clips, tmp_path / "videos")
+    run = tmp_path / "run"
+    train(folder, run, 1, validation_share=0.5)
+    before = held_out(run)
+    (folder / "green").rename(tmp_path / "away")
+    assert "the training row of green/" in train(folder, run, 2, status=1)
+    train(folder, run, 2, "--accept-changed-data")
+    assert set(held_out(run)) < set(before)
+    (tmp_path / "away").rename(folder / "green")
+    train(folder, run, 3, "--accept-changed-data")
+    assert held_out(run) == before
+
+
+def test_a_video_stays_held_out_though_its_split_becomes_train(clips, tmp_path):
+    rows = rows_of(clips)
+    data = write_manifest(tmp_path / "m.csv", rows)
+    train(data, tmp_path / "run", 1)
+    write_manifest(data, [*rows[:-2], *(row | {"split": "train"} for row in rows[-2:])])
+    said = train(data, tmp_path / "run", 2, "--accept-changed-data")
+    assert "2 rows stay held out" in said
+    assert "24 rows to train on and 6 held out" in said
+
+
+def test_a_new_clip_of_a_held_out_group_is_held_out(clips, tmp_path):
+    rows = [{"video": row["video"], "group": at % 4} for at, row in enumerate(rows_of(clips))]
+    data = write_manifest(tmp_path / "m.csv", rows[:8])
+    assert "6 rows to train on and 2 held out" in train(data, tmp_path / "run", 1, validation_share=0.25)
+    write_manifest(data, rows[:12])
+    assert "9 rows to train on and 3 held out" in train(data, tmp_path / "run", 2, "--accept-changed-data")
+    assert len({int(name[:3]) % 4 for name in held_out(tmp_path / "run")}) == 1
