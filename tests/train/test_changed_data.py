@@ -149,11 +149,11 @@ def test_a_class_folder_that_is_away_is_refused_and_its_hold_out_is_remembered(c
     run = tmp_path / "run"
     train(folder, run, 1, validation_share=0.5)
     before = held_out(run)
-    (folder / "green").rename(tmp_path / "away")
-    assert "the training row of green/" in train(folder, run, 2, status=1)
+    (folder / "blue").rename(tmp_path / "away")
+    assert "the training row of blue/" in train(folder, run, 2, status=1)
     train(folder, run, 2, "--accept-changed-data")
     assert set(held_out(run)) < set(before)
-    (tmp_path / "away").rename(folder / "green")
+    (tmp_path / "away").rename(folder / "blue")
     train(folder, run, 3, "--accept-changed-data")
     assert held_out(run) == before
 

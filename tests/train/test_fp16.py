@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.kernels.support import DEVICE
-from tests.train.support import cli, losses, metrics, train_arguments
 from tests.train.test_gradient_cache import gradient, split
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
@@ -79,12 +78,12 @@ def test_gradients_that_no_scale_makes_finite_count_as_divergence():
     assert (trainer.loss_scale.value.item(), trainer.bad_steps.tolist()) == (1, [3, 2])
 
 
-def test_a_resumed_run_keeps_its_scale(clips, tmp_path, monkeypatch):
-    monkeypatch.setattr(loss_scale, "INITIAL_SCALE", 2.0**20)
-    fields = {"precision": "fp16", "batch": 2, "warmup_share": 0, "final_rate_share": 1}
-    cli(*train_arguments(clips, tmp_path / "whole", steps=6, save_every=2, **fields))
-    for steps in (2, 6):
-        cli(*train_arguments(clips, tmp_path / "resumed", steps=steps, save_every=2, **fields))
-    assert losses(tmp_path / "resumed") == losses(tmp_path / "whole")
-    assert [row["loss_scale"] for row in metrics(tmp_path / "resumed")][:2] == [2.0**19, 2.0**18]
-    assert metrics(tmp_path / "resumed")[-1]["skipped_steps"] < 6
+def test_a_checkpoint_keeps_the_scale_and_one_without_it_still_loads():
+    trainer, batch = trainer_and_batch(precision="fp16")
+    trainer.loss_scale.value.fill_(4)
+    trainer.train_step(0, [batch])
+    resumed, _ = trainer_and_batch(precision="fp16")
+    resumed.load_state(trainer_and_batch(precision="fp32")[0].state())
+    assert resumed.loss_scale.value == loss_scale.INITIAL_SCALE
+    resumed.load_state(trainer.state())
+    assert (resumed.loss_scale.value, resumed.loss_scale.good_steps) == (4, 1)

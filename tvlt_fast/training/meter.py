@@ -1,5 +1,6 @@
 """Speed and memory between two logged steps."""
 
+import functools
 import resource
 import time
 
@@ -7,9 +8,11 @@ import torch
 
 from tvlt_kernels import matmul_flops_per_second
 
-from ..recipes.runtime import autocast
+from ..recipes.runtime import compute_dtype
 from .feed import Feed
 from .step import Trainer
+
+_ceiling = functools.cache(matmul_flops_per_second)  # a sweep in one process measures it once
 
 
 class Meter:
@@ -17,8 +20,7 @@ class Meter:
         self._trainer = trainer
         self._feed = feed
         self._device = trainer.ranks.device
-        with autocast(trainer.settings.precision, self._device):
-            self._ceiling = matmul_flops_per_second(self._device)
+        self._ceiling = _ceiling(self._device, compute_dtype(trainer.settings.precision, self._device))
         self.restart()
 
     def restart(self) -> None:
