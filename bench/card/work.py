@@ -15,7 +15,8 @@ from tvlt_fast.ranks import pick_device
 from tvlt_kernels.backend.measure import synchronised_clock, training_work
 from tvlt_kernels.backend.op import OPS, Draw, Op, Problem
 from tvlt_kernels.backend.requirements import architecture
-from tvlt_kernels.backend.trial import Score, Trial, refusals
+from tvlt_kernels.backend.scoring import Score, Scorer
+from tvlt_kernels.backend.trial import Trial, refusals
 
 from .. import resources
 from ..baselines import Peer
@@ -29,6 +30,7 @@ TOY_VARIANTS = {
     "attention": (16, "short", "even"),
     "masked_mse": (1, 128, 16, 16, 4),
     "mlp": (32, 64, "gelu"),
+    "norm_gradient": (32,),
     "patch_embedding": (1, 128, 16, 16, 4, 32),
     "unmask": (32,),
 }
@@ -63,7 +65,8 @@ class Work:
             backend = trial.op.backend(backend_name)
             configs = backend.default_configs(trial.problem.variant, architecture(self.device))
             refusal = refusals(trial.op, trial.problem)[backend_name]
-            scores[label] = dataclasses.asdict(Score(refusal=refusal) if refusal else trial.score(backend, configs))
+            score = Score(refusal=refusal) if refusal else trial.scorer.score(backend_name, configs)
+            scores[label] = dataclasses.asdict(score)
         return scores
 
     def run_kernels(self) -> int:
@@ -71,7 +74,7 @@ class Work:
         runs = 0
         for trial in [trial for name in OPS for trial in self._trials(name).values()]:
             op = trial.op
-            variant, device, dtype = trial.problem
+            variant, device, dtype = trial.problem[:3]
             for backend in op.backends:
                 if backend.route == "kernel" and not refusals(op, trial.problem)[backend.name]:
                     function = backend.configured(backend.default_configs(variant, architecture(device)))
@@ -87,7 +90,7 @@ class Work:
         for label, trial in self._trials(op_name).items():
             variants = trial.op.base_variants
             if trial.problem.variant in (variants if index is None else [variants[int(index)]]):
-                races[label] = dataclasses.asdict(trial.run(tune=True)) | {"sweep": trial.sweep}
+                races[label] = dataclasses.asdict(trial.run(scope="tune")) | {"sweep": trial.sweep}
         return races
 
     def profile(self, ragged: str) -> dict:
@@ -141,7 +144,7 @@ class Work:
         dtype = op.dtype or self.dtype
         tokens = TOY_TOKENS if self.tiny else None
         problems = [Problem(variant, self.device, dtype) for variant in (*op.base_variants, *op.other_variants)]
-        return {op.label(problem.variant, dtype): Trial(op, problem, tokens) for problem in problems}
+        return {op.label(problem): Trial(Scorer(op, problem, tokens), tokens) for problem in problems}
 
 
 def main() -> None:

@@ -4,8 +4,9 @@ from .backend.cache import cache_folder
 from .backend.choice import active_backend, backend_choices, recorded_choices, use_backend
 from .backend.measure import matmul_flops_per_second
 from .backend.op import Draw, Op
+from .backend.scoring import Score
 from .backend.survey import survey
-from .backend.trial import Choice, Score
+from .backend.trial import Choice
 from .device_code.log_mel import has_cuda_extension
 from .mel import BANDS, HOP, SAMPLE_RATE, STYLES, count_mel_frames
 from .ops.add_layer_norm import add_branch, add_layer_norm

@@ -88,5 +88,7 @@ OP = define(
         base_variants=((),),
         timed_tokens=lambda _variant: 32 * 520,
         observed=lambda function: lambda main_grad, *operands: function(main_grad.clone(), *operands),
+        completed=None,
+        has_backward=False,
     )
 )

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import norm_gradient
+from .backend.choice import run
 from .device_code import fold_norm as kernels
 from .main_grad import attach_main_grad
 
@@ -51,7 +53,8 @@ def fused_gradient_accumulation() -> Iterator[None]:
     for (*parameters, _dtype), fold in copies.folds.items():
         weight, _bias, norm_weight, norm_bias = parameters
         gradients = [None if parameter is None else _grad_of(parameter) for parameter in parameters]
-        kernels.launch_unfold(fold.d_weight, fold.d_bias, weight, norm_weight, norm_bias, gradients, accumulate=True)
+        arguments = fold.d_weight, fold.d_bias, weight, norm_weight, norm_bias, *gradients
+        run(norm_gradient.OP, weight.shape[1:], weight.device, weight.dtype, *arguments)
 
 
 def working_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,21 +1,19 @@
-"""The trial and its cache. Times come from a stub clock: what is tested is the decision, not the speed."""
+"""The trial's decisions and their cache. Times come from a stub clock. tests/gpu_host has the child process."""
 
 import dataclasses
 import json
-import logging
 import os
-import shutil
 
 import pytest
 import torch
 
 import tvlt_kernels
-from tests.kernels.support import DEVICE, HAS_GPU, needs_gpu
-from tvlt_kernels.backend import choice, requirements, tables, trial
-from tvlt_kernels.backend.cache import remembered
+from tests.kernels.support import DEVICE, needs_gpu
+from tvlt_kernels.backend import cache, choice, measure, requirements, scoring, tables
 from tvlt_kernels.backend.op import OPS, Backend, Draw, Problem
+from tvlt_kernels.backend.scoring import Score, Scorer, TooLittleMemory, TrialInterrupted
 from tvlt_kernels.backend.survey import base_problems
-from tvlt_kernels.backend.trial import Choice, Score, Trial
+from tvlt_kernels.backend.trial import Choice, Trial
 
 NORM = OPS["add_layer_norm"]
 (KERNEL,) = NORM.backends
@@ -28,8 +26,8 @@ def tried_with_times(monkeypatch, times, backends=(KERNEL,), **options):
     """`times` are those of the back ends that pass their check, in order, and then the reference's."""
     times = iter(times)
     for clock in ("wall_milliseconds", "device_milliseconds"):
-        monkeypatch.setattr(trial, clock, lambda *_, **__: next(times))
-    return Trial(dataclasses.replace(NORM, backends=backends), PROBLEM, tokens=20).run(**options)
+        monkeypatch.setattr(scoring, clock, lambda *_, **__: next(times))
+    return Trial(Scorer(dataclasses.replace(NORM, backends=backends), PROBLEM, 20), 20).run(**options)
 
 
 def spoiled(backend, spoil):
@@ -67,8 +65,9 @@ def test_a_back_end_that_is_wrong_only_on_a_hard_example_loses():
         return [NORM.example(draw, variant, 3)]
 
     backend = spoiled(LIBRARY, lambda stream, normed: (stream + (len(stream) == 3), normed))
-    assert Trial(NORM, PROBLEM, tokens=20).score(backend, {}).fault is None
-    assert Trial(dataclasses.replace(NORM, hard_examples=hard_examples), PROBLEM, tokens=20).score(backend, {}).fault
+    op = dataclasses.replace(NORM, backends=(backend,))
+    assert Scorer(op, PROBLEM, 20).score("theirs", {}).fault is None
+    assert Scorer(dataclasses.replace(op, hard_examples=hard_examples), PROBLEM, 20).score("theirs", {}).fault
 
 
 def test_a_refusal_is_recorded_and_the_back_end_never_runs(monkeypatch):
@@ -89,14 +88,19 @@ def test_a_library_that_plans_for_each_new_size_pays_for_it(monkeypatch):
         now[0] += 0.002
         return NORM.reference(*arguments)
 
-    monkeypatch.setattr("tvlt_kernels.backend.measure.synchronised_clock", lambda: now[0])
+    def elapsed(work, _device):
+        began = now[0]
+        work()
+        return now[0] - began
+
+    monkeypatch.setattr(measure, "_elapsed_milliseconds", elapsed)
     backends = Backend("planning", "library", planning), Backend("steady", "library", steady)
     op = dataclasses.replace(NORM, backends=backends, races_reference=False)
-    assert Trial(op, PROBLEM, tokens=20).run().backend == "steady"
+    assert Trial(Scorer(op, PROBLEM, 20), 20).run().backend == "steady"
 
 
 def test_tuning_keeps_each_kernels_fastest_configuration(monkeypatch):
-    outcome = tried_with_times(monkeypatch, [6.0, 7.0, 4.0, 4.0, 3.0, 3.5, 3.1, 5.0], tune=True)
+    outcome = tried_with_times(monkeypatch, [6.0, 7.0, 4.0, 4.0, 3.0, 3.5, 3.1, 5.0], scope="tune")
     best = {"forward": CANDIDATES["forward"][2], "backward": CANDIDATES["backward"][1]}
     assert (outcome.backend, outcome.scores["triton"].configs) == ("triton", best)
 
@@ -114,108 +118,82 @@ def test_a_shipped_table_seeds_the_trial_unless_it_is_out_of_date(monkeypatch, t
 
 
 def test_the_cache_keeps_a_whole_choice_and_survives_damage(tmp_path):
-    path = tmp_path / "card" / "op.json"
+    path = tmp_path / "gpu" / "op.json"
     first = Choice("triton", "kernel", "why", {"triton": Score({"forward": {"BLOCK_M": 2}}, 1.5, 0.5)})
-    assert remembered(path, lambda _stored: first) == first
-    assert remembered(path, lambda stored: stored) == first
+    with cache.locked(path):
+        cache.store(path, first)
+    assert cache.stored(path) == first
     path.write_text('{"route": "ker')
-    assert remembered(path, lambda stored: stored or first) is first
+    assert cache.stored(path) is None
 
 
 def test_an_unwritable_cache_costs_only_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert remembered(tmp_path / "file" / "op.json", lambda _stored: Choice("triton", "kernel", "")).route == "kernel"
+    path = tmp_path / "file" / "op.json"
+    with cache.locked(path):
+        cache.store(path, Choice("triton", "kernel", ""))
     assert "could not be saved" in caplog.text
 
 
-@pytest.fixture
-def card(monkeypatch, tmp_path):
-    """Stands in for a GPU. Calling it starts a new process, uses the op, and returns the choice."""
-    if HAS_GPU:
-        pytest.skip("stands in for a GPU; the real first use is tested where there is one")
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: (8, 6))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _device: "Some Card")
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device", lambda _device: torch.device("cpu"))
-    monkeypatch.setattr(choice, "Trial", lambda op, _problem: Trial(op, PROBLEM, tokens=4))
-    arguments = NORM.example(Draw("cpu", torch.float16), (64,), 2)
-
-    def first_use():
-        monkeypatch.setattr(choice, "_choices", {})
-        for _call in range(3):
-            choice.run(OPS[NORM.name], (64,), torch.device("cuda", 0), torch.float16, *arguments)
-        return tvlt_kernels.backend_choices()["add_layer_norm-64-float16 on cuda:0"]
-
-    return first_use
-
-
-def test_first_use_tries_once_apart_from_the_callers_modes_and_reports_a_fallback(card, monkeypatch, caplog):
-    seen = []
-
-    def clock(*_, **__):
-        seen.append((torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled()))
-        return 2 / len(seen)
-
-    monkeypatch.setattr(trial, "wall_milliseconds", clock)
-    for _process in range(2):
-        with torch.inference_mode(), torch.autocast("cpu"), caplog.at_level(logging.WARNING):
-            assert card().route == "reference"
-    assert seen == [(True, False, False)] * 2  # the kernel and the reference, in the first process only
-    warning = "add_layer_norm-64-float16 runs on reference: reference runs at 2.00 times the speed of triton"
-    assert caplog.messages == [warning] * 2
-
-
-def test_a_trial_does_not_need_autograds_thread_which_its_caller_may_hold(card, monkeypatch):
-    """With reentrant checkpointing, an op's first use can be inside a backward. On a GPU, that would never end."""
-    seen = []
-
-    def clock(*_, **__):
-        seen.append(torch.autograd.is_multithreading_enabled())
-        return len(seen)
-
-    monkeypatch.setattr(trial, "wall_milliseconds", clock)
-    card()
-    assert seen == [False, False]
-
-
-def test_a_missing_c_compiler_is_named_and_not_held_against_the_kernel(card, monkeypatch):
-    monkeypatch.setattr(trial, "wall_milliseconds", lambda *_, times=iter([1, 2]), **__: next(times))  # noqa: B008
-    with monkeypatch.context() as patch:
-        patch.setattr(requirements, "is_interpreted", lambda: False)
-        patch.setattr(shutil, "which", lambda _name: None)
-        assert "needs a C compiler" in card().reason
-    assert card().backend == "triton"
-
-
-@pytest.mark.parametrize("error", [OSError(28, os.strerror(28)), torch.OutOfMemoryError()], ids=["disk", "memory"])
-def test_a_trial_that_the_machine_stopped_is_not_remembered(card, monkeypatch, error):
-    def fail(*_, **__):
+def raising(error):
+    def run(*_arguments):
         raise error
 
-    monkeypatch.setattr(trial, "wall_milliseconds", fail)
-    assert "run `tvlt-fast doctor`" in card().reason
-    monkeypatch.setattr(trial, "wall_milliseconds", lambda *_, times=iter([1, 2]), **__: next(times))  # noqa: B008
-    assert card().backend == "triton"
+    return run
 
 
-def test_an_excluded_back_end_is_no_fallback_either(card, monkeypatch):
-    def fail(*_, **__):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(28, os.strerror(28)),
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_kernel_is_not_blamed_for_a_full_disk_or_a_full_gpu(monkeypatch, error):
+    with pytest.raises(TrialInterrupted):
+        tried_with_times(monkeypatch, [], (dataclasses.replace(KERNEL, run=raising(error)),))
 
-    monkeypatch.setattr(trial, "wall_milliseconds", fail)
-    monkeypatch.setitem(OPS, NORM.name, dataclasses.replace(NORM, backends=(KERNEL, LIBRARY)))
-    assert card().backend == "theirs"
-    monkeypatch.setenv("TVLT_EXCLUDE", "add_layer_norm:theirs")
-    assert card().backend == "reference"
+
+def test_no_back_end_is_blamed_for_a_reference_that_fails():
+    op = dataclasses.replace(NORM, reference=raising(RuntimeError("no compiler")), backends=(LIBRARY,))
+    with pytest.raises(TrialInterrupted, match="the reference could not run: RuntimeError: no compiler"):
+        Trial(Scorer(op, PROBLEM, 20)).run()
 
 
-def test_installing_a_library_calls_for_a_new_trial(card, monkeypatch):
-    monkeypatch.setattr(trial, "wall_milliseconds", lambda *_, times=iter([2, 3, 2, 1, 3]), **__: next(times))  # noqa: B008
-    for refusal, winner in [("it is not installed", "triton"), (None, "theirs")]:
-        library = dataclasses.replace(LIBRARY, requirements=[lambda _problem, refusal=refusal: refusal])
-        monkeypatch.setitem(OPS, NORM.name, dataclasses.replace(NORM, backends=(KERNEL, library)))
-        assert card().backend == winner
+@pytest.mark.parametrize(
+    ("first_passes", "scope", "is_tried"), [(True, "likely", False), (False, "likely", True), (True, "all", True)]
+)
+def test_a_first_use_tries_a_reserve_only_if_it_is_needed(monkeypatch, first_passes, scope, is_tried):
+    first = LIBRARY if first_passes else spoiled(LIBRARY, lambda *_: 1 / 0)
+    backends = first, dataclasses.replace(KERNEL, is_reserve=True)
+    assert ("triton" in tried_with_times(monkeypatch, [1, 2, 3], backends, scope=scope).scores) == is_tried
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_trial_runs_the_callers_own_kind_of_call(is_inference):
+    seen = set()
+
+    def watching(*arguments):
+        dtypes = tuple(each.dtype if isinstance(each, torch.Tensor) else None for each in arguments)
+        seen.add((dtypes, arguments[0].requires_grad))
+        return NORM.reference(*arguments)
+
+    half, single = torch.float16, torch.float32
+    signature = half, half, None, single, single, None, None, None, single
+    op = dataclasses.replace(NORM, backends=(Backend("theirs", "library", watching),))
+    problem = PROBLEM._replace(is_inference=is_inference, signature=signature)
+    assert Scorer(op, problem, 20).score("theirs", {}, "wall", 20).milliseconds
+    assert seen == {(signature, not is_inference)}
+
+
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.completed])
+def test_an_example_can_be_given_every_optional_tensor(name):
+    op = OPS[name]
+    draw = Draw("cpu", torch.float16)
+    for variant in op.base_variants:
+        assert not any(each is None for each in op.completed(draw, op.example(draw, variant, 3)))
 
 
 @needs_gpu
@@ -223,9 +201,9 @@ def test_installing_a_library_calls_for_a_new_trial(card, monkeypatch):
 @pytest.mark.parametrize("index", range(len(base_problems(DEVICE, torch.float16))))
 def test_the_base_models_kernels_pass_the_real_trial(index, dtype):
     op, problem = list(base_problems(DEVICE, dtype).values())[index]
-    outcome = choice.tried(op, problem, refresh=True)
+    outcome = choice.tried(op, problem, scope="all")
     for backend in op.backends:
-        if backend.route == "kernel":
+        if backend.route == "kernel" and not backend.refusal(problem):
             assert outcome.scores[backend.name].error_share <= 1, outcome.reason
 
 
@@ -242,16 +220,10 @@ def test_an_unknown_back_end_is_refused():
         pass
 
 
-def test_a_crash_names_its_back_end_which_can_then_be_excluded(monkeypatch):
-    def lost(*_arguments):
-        raise RuntimeError("an illegal memory access was encountered")
-
-    monkeypatch.setattr(trial, "synchronised_clock", lost)
-    backends = Backend("theirs", "library", lost), KERNEL
-    with pytest.raises(RuntimeError, match="Set TVLT_EXCLUDE=add_layer_norm:theirs"):
-        tried_with_times(monkeypatch, [1, 2], backends)
+def test_an_excluded_back_end_takes_no_part(monkeypatch):
     monkeypatch.setenv("TVLT_EXCLUDE", "mlp:triton,add_layer_norm:theirs")
-    assert tried_with_times(monkeypatch, [1, 2], backends).backend == "triton"
+    outcome = tried_with_times(monkeypatch, [1, 2], (LIBRARY, KERNEL))
+    assert (outcome.backend, outcome.scores["theirs"].refusal) == ("triton", "TVLT_EXCLUDE names it")
 
 
 def test_a_trial_that_does_not_fit_is_timed_on_fewer_tokens():
@@ -261,4 +233,8 @@ def test_a_trial_that_does_not_fit_is_timed_on_fewer_tokens():
         return NORM.reference(residual, *others)
 
     op = dataclasses.replace(NORM, backends=(Backend("theirs", "library", on_a_small_card),), races_reference=False)
-    assert Trial(op, PROBLEM).run().backend == "theirs"
+    outcome = Trial(Scorer(op, PROBLEM, 20)).run()
+    assert outcome.backend == "theirs"
+    assert "timed on 4162 tokens, not 66592" in outcome.shortfall
+    with pytest.raises(TooLittleMemory):
+        Trial(Scorer(op, PROBLEM, 20), timed_tokens=6000).run()

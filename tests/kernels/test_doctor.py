@@ -6,20 +6,23 @@ import torch
 from tests.kernels.support import HAS_GPU
 from tests.train.support import cli
 from tvlt_fast.cli import doctor
-from tvlt_kernels.backend.op import OPS
-from tvlt_kernels.backend.trial import Choice, Score
+from tvlt_kernels.backend.op import CPU_OPS, OPS
+from tvlt_kernels.backend.scoring import Score
+from tvlt_kernels.backend.trial import Choice
 
 
 def test_doctor_gives_each_ops_back_end_and_the_reason():
     report = json.loads(cli("doctor", "--json").stdout)
     assert report["versions"]["torch"] == torch.__version__.split("+")[0]
-    assert {name.split("-")[0] for name in report["ops"]} == OPS.keys()
-    for choice in report["ops"].values():
-        if HAS_GPU:
+    assert {name.split("-")[0] for name in report["ops"]} == OPS.keys() | CPU_OPS.keys()
+    for label, choice in report["ops"].items():
+        if label.split("-")[0] in CPU_OPS:
+            assert choice["reason"]
+        elif HAS_GPU:
             assert choice["scores"][choice["backend"]]["error_share"] <= 1
         else:
             assert choice["reason"] == "the kernels need an NVIDIA GPU of sm_80 or later"
-    assert "attention-64-long-ragged-any-plain-bfloat16" in cli("doctor").stdout
+    assert "attention-64-long-ragged-any-bfloat16" in cli("doctor").stdout
 
 
 @pytest.mark.parametrize(("faulty", "status"), [("triton", 1), ("cudnn", 0)])

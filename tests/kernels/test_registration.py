@@ -37,7 +37,7 @@ PUBLIC = {
     ),
     "unmask": tvlt_kernels.unmask,
 }
-every_op = pytest.mark.parametrize("name", sorted(OPS.keys() - {"weight_gradient"}))  # which is not public
+every_op = pytest.mark.parametrize("name", sorted(OPS.keys() - {"weight_gradient", "norm_gradient"}))  # not public
 
 
 def normed_linear(*arguments):

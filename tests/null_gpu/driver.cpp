@@ -279,7 +279,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t) { return synchronise(); }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return synchronise(); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return answer(stream, calloc(1, 64)); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return answer(event, calloc(1, sizeof(double))); }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) { return answer((double*)event, clock_ms); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) { return answer((double*)event, clock_ms += 0.001); }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t, unsigned) { return cudaEventRecord(event, 0); }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {

@@ -16,16 +16,18 @@ from .printing import print_table
 
 PACKAGES = ("tvlt-fast", "torch", "triton", "av", "auditok")
 
-dtype_option = click.option("--dtype", type=click.Choice(["bfloat16", "float16"]), default="bfloat16")
+dtype_option = click.option(
+    "--dtype", type=click.Choice(["bfloat16", "float16"]), help="By default, what this GPU trains in."
+)
 
 
 @click.command("doctor")
 @dtype_option
 @json_option
-def command(dtype: str, as_json: bool) -> None:
+def command(dtype: str | None, as_json: bool) -> None:
     """Print the versions and each op's back end. On a GPU, check every back end against its reference, and time it."""
     device = pick_device()
-    outcomes = list(survey(device, getattr(torch, dtype)))
+    outcomes = run_trials(device, dtype)
     if as_json:
         ops = {label: dataclasses.asdict(choice) for label, _op, choice in outcomes}
         click.echo(json.dumps({"versions": versions(device), "ops": ops}))
@@ -33,6 +35,16 @@ def command(dtype: str, as_json: bool) -> None:
         print_table(["component", "version"], versions(device).items())
         click.echo()
         print_choices(outcomes)
+    _raise_if_faulty(outcomes)
+    raise_if_cut_short(outcomes)
+
+
+def run_trials(device: torch.device, dtype: str | None, tune: bool = False) -> list[tuple[str, Op, Choice]]:
+    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return list(survey(device, getattr(torch, dtype or ("bfloat16" if has_bf16 else "float16")), tune))
+
+
+def _raise_if_faulty(outcomes: list[tuple[str, Op, Choice]]) -> None:
     faulty = [
         f"{label} ({name})"
         for label, op, choice in outcomes
@@ -41,6 +53,15 @@ def command(dtype: str, as_json: bool) -> None:
     ]
     if faulty:
         raise click.ClickException(f"these kernels failed their check, and are not used: {', '.join(faulty)}")
+
+
+def raise_if_cut_short(outcomes: list[tuple[str, Op, Choice]]) -> None:
+    shortfalls = [choice.shortfall for _label, _op, choice in outcomes if choice.shortfall]
+    if shortfalls:
+        raise click.ClickException(
+            f"{len(shortfalls)} trials could not run in full, and were not saved: {shortfalls[0]}. "
+            "If another program is using the GPU, run this again once it has ended."
+        )
 
 
 def print_choices(outcomes: Iterable[tuple[str, Op, Choice]]) -> None:

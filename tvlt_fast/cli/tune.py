@@ -2,15 +2,12 @@ import dataclasses
 from typing import Any
 
 import click
-import torch
-
-from tvlt_kernels import survey
 
 from ..ranks import pick_device
 from ..recipes.recipe import Recipe
 from ..training import micro_batch
 from ..training.synthetic import labelled_rows
-from .doctor import dtype_option, print_choices
+from .doctor import dtype_option, print_choices, raise_if_cut_short, run_trials
 from .options import RecipeCommand, given, recipe_options
 from .printing import print_table
 
@@ -19,12 +16,14 @@ from .printing import print_table
 @click.argument("recipe", default="pretrain")
 @dtype_option
 @recipe_options()
-def command(recipe: str, dtype: str, **flags: Any) -> None:
+def command(recipe: str, dtype: str | None, **flags: Any) -> None:
     """Time every candidate tile on this card, then find RECIPE's best micro-batch. Later runs use both."""
     chosen, device = Recipe.load(recipe, **given(flags)), pick_device()
     if device.type != "cuda":
         raise click.ClickException("there is nothing to tune: torch sees no GPU")
-    print_choices(survey(device, getattr(torch, dtype), tune=True))
+    outcomes = run_trials(device, dtype, tune=True)
+    print_choices(outcomes)
+    raise_if_cut_short(outcomes)
     task = chosen.build_task(rows := labelled_rows())
     timings = list(micro_batch.time_sizes(chosen, task, device, rows[0]))
     if not timings:

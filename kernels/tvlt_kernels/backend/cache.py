@@ -1,4 +1,4 @@
-"""Trial outcomes on disk, one small file each, valid for one card, tool chain and version of this library."""
+"""Trial outcomes on disk, one small file each, valid for one GPU, tool chain and version of this library."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -32,19 +32,36 @@ def cache_folder(card: str) -> Path:
     return Path(torch.hub.get_dir()).parent / "tvlt_kernels" / re.sub(r"[^\w.+-]", "_", name)
 
 
-def remembered(path: Path, decide: Callable[[Choice | None], Choice]) -> Choice:
-    """Store and return decide(what is stored at `path`). The lock makes all processes of a job agree on it."""
+def outcome_path(card: str, label: str, is_surveyed: bool) -> Path:
+    """Where the outcome of `doctor`'s or `tune`'s trial is kept, or that of a first use."""
+    return cache_folder(card) / ("surveyed" if is_surveyed else "first-use") / f"{label}.json"
+
+
+def forget_first_uses(card: str) -> None:
+    for path in (cache_folder(card) / "first-use").glob("*.json"):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def stored(path: Path) -> Choice | None:
+    """None if the file is absent or damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return Choice.from_json(json.loads(path.read_text()))
+    return None
+
+
+def store(path: Path, choice: Choice) -> None:
+    try:
+        path.write_text(json.dumps(dataclasses.asdict(choice), indent=2))
+    except OSError as error:
+        logger.warning("The trial will run again next time, as it could not be saved: %s", error)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold this while deciding, so that all processes of a job agree on the outcome."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # a read-only cache can still be read
             path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
-        stored = None
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged: decide again
-            stored = Choice.from_json(json.loads(path.read_text()))
-        choice = decide(stored)
-        if choice is not stored:
-            try:
-                path.write_text(json.dumps(dataclasses.asdict(choice), indent=2))
-            except OSError as error:
-                logger.warning("The trial will run again next time, as it could not be saved: %s", error)
-        return choice
+        yield

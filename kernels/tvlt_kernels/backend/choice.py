@@ -1,29 +1,32 @@
 """The one place that picks among an op's back ends."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from ..tensors import assume_constant_result
-from .cache import cache_folder, remembered
+from . import cache
+from .child import ScorerInChild
 from .cpu import checked_on_cpu
-from .op import CPU_OPS, OPS, Op, Problem, Variant
-from .requirements import architecture, needs_gpu
+from .op import CPU_OPS, OPS, Config, Op, Problem, needs_gradient
+from .requirements import architecture, is_nvidia_gpu
+from .scoring import Score, TrialInterrupted
 from .tables import shipped_configs
-from .trial import Choice, Trial, TrialInterrupted, refusals
+from .trial import Choice, Scope, Trial, refusals
 
 logger = logging.getLogger("tvlt_kernels")
 _wanted = os.environ.get("TVLT_BACKEND", "auto")
 # By op, problem and what was wanted: the choice, and the configurations that it runs with, as JSON.
 _choices: dict[tuple[str, Problem, str], tuple[Choice, str]] = {}
 _records: dict[int, dict[str, Choice]] = {}
+_reported: set[tuple[str, str, int]] = set()  # so that a line is not repeated for each signature
 
 
 @contextlib.contextmanager
@@ -60,60 +63,83 @@ def recorded_choices() -> Iterator[dict[str, Choice]]:
 def backend_choices() -> dict[str, Choice]:
     """The back end of every op that has run in this process under the current `use_backend`, with the reason."""
     return {
-        f"{(OPS | CPU_OPS)[name].label(problem.variant, problem.dtype)} on {problem.device}": choice
+        f"{(OPS | CPU_OPS)[name].label(problem, with_signature=True)} on {problem.device}": choice
         for (name, problem, wanted), (choice, _configs) in _choices.items()
         if wanted == _wanted
     }
 
 
 def run(op: Op, variant: Sequence[Any], device: torch.device, dtype: torch.dtype, *arguments: Any) -> Any:
-    name, configs = choose(op, variant, device, dtype)
+    name, configs = choose(op, variant, device, dtype, *arguments)
     if name == "reference":
         return op.reference(*arguments)
     backend = op.backend(name)
     return backend.run(*arguments, configs) if backend.candidates else backend.run(*arguments)
 
 
-def choose(op: Op, variant: Sequence[Any], device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
-    """The back end's name, and its configurations as JSON."""
+def choose(
+    op: Op, variant: Sequence[Any], device: torch.device, dtype: torch.dtype, *arguments: Any
+) -> tuple[str, str]:
+    """The name of the back end for these arguments, and its configurations as JSON."""
     # `operator.index` pins a size that torch.compile would otherwise leave symbolic.
     pinned = tuple(part if isinstance(part, str) else operator.index(part) for part in variant)
-    return _chosen(op.name, pinned, device, dtype, _wanted)
+    is_inference = False
+    signature: tuple = ()
+    if device.type == "cuda":
+        is_inference = op.has_backward and not needs_gradient(arguments)
+        if op.completed is not None:
+            signature = tuple([each.dtype if isinstance(each, torch.Tensor) else None for each in arguments])
+    return _chosen(op.name, _wanted, pinned, device, dtype, is_inference, signature)
 
 
-def tried(op: Op, problem: Problem, refresh: bool = False, tune: bool = False) -> Choice:
-    """The outcome of the trial on this card, from disk unless `refresh`; or why there can be no trial."""
+def tried(op: Op, problem: Problem, scope: Scope = "likely") -> Choice:
+    """The outcome of the trial on this GPU, or why there can be none. A first use takes it from disk if it can."""
     if op.name in CPU_OPS:
         return checked_on_cpu(op, problem)
-    if needs_gpu(problem):
+    if not is_nvidia_gpu(problem.device):
         return Choice("reference", "reference", "the kernels need an NVIDIA GPU of sm_80 or later")
-    label = op.label(problem.variant, problem.dtype)
-    card = torch.cuda.get_device_name(problem.device)
     refused = refusals(op, problem)
     if all(refused.values()):
         reason = "; ".join(f"{name} cannot run: {refusal}" for name, refusal in refused.items())
         return Choice("reference", "reference", reason)
+    card = torch.cuda.get_device_name(problem.device)
+    label = op.label(problem, with_signature=True)
+    path = cache.outcome_path(card, label, is_surveyed=scope != "likely")
 
-    def on_this_card(seeds: dict) -> Choice:
-        # The caller may be inside a backward, and hold the one thread that autograd has for this device.
-        with torch.cuda.device(problem.device), torch.autograd.set_multithreading_enabled(False):
-            return Trial(op, problem).run(seeds, tune)
+    def remembered() -> Choice | None:
+        for choice in map(cache.stored, (cache.outcome_path(card, label, is_surveyed=True), path)):
+            # Installing a library or a compiler changes who may take part, and so calls for a new trial.
+            if choice and all(choice.scores.get(name, Score()).refusal == refused[name] for name in refused):
+                return choice
+        return None
 
-    def decide(stored: Choice | None) -> Choice:
-        # Installing a library or a compiler changes who may take part, and so calls for a new trial.
-        if stored and not refresh and all(stored.scores[name].refusal == refused[name] for name in refused):
-            return stored
-        logger.info("Trying the back ends of %s on this card", label)
-        seeds = shipped_configs(card, architecture(problem.device), label)
-        seeds |= {name: score.configs for name, score in stored.scores.items() if score.configs} if stored else {}
-        # A new thread is free of the caller's autocast, no_grad, inference mode and saved-tensor hooks.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(on_this_card, seeds).result()
+    if scope == "likely" and (choice := remembered()):
+        return choice
+    # The child must have the GPU to itself. This comes before the lock, as it may wait for another rank.
+    torch.cuda.synchronize(problem.device)
+    torch.cuda.empty_cache()
+    with cache.locked(path):
+        if scope == "likely" and (choice := remembered()):
+            return choice
+        logger.info("Compiling, checking and timing %s", op.label(problem))
+        try:
+            with ScorerInChild(op, problem) as scorer:
+                choice = Trial(scorer).run(_seeds(op, problem, card), scope)
+        except TrialInterrupted as error:
+            unchecked = _first_able(op, problem, "library", f"{error}; run `tvlt-fast doctor` once that is fixed")
+            return dataclasses.replace(unchecked, shortfall=str(error))
+        if not choice.shortfall:
+            cache.store(path, choice)
+        return choice
 
-    try:
-        return remembered(cache_folder(card) / f"{label}.json", decide)
-    except TrialInterrupted as error:
-        return _first_able(op, problem, "library", f"{error}; run `tvlt-fast doctor` once that is mended")
+
+def _seeds(op: Op, problem: Problem, card: str) -> dict[str, dict[str, Config]]:
+    """The configurations that `tune` found on this machine, or else those that ship for this GPU."""
+    label = op.label(Problem(problem.variant, problem.device, problem.dtype))
+    seeds = shipped_configs(card, architecture(problem.device), label)
+    if surveyed := cache.stored(cache.outcome_path(card, label, is_surveyed=True)):
+        seeds |= {name: score.configs for name, score in surveyed.scores.items() if score.configs}
+    return seeds
 
 
 def _checked(wanted: str) -> str:
@@ -148,17 +174,19 @@ def _decide(op: Op, problem: Problem, wanted: str) -> Choice:
 
 
 def _report(op: Op, problem: Problem, choice: Choice, wanted: str) -> None:
-    """A library that won its race is no fallback; the reference, or a stand-in for a kernel that failed, is."""
-    kernels = [choice.scores.get(backend.name) for backend in op.backends if backend.route == "kernel"]
-    won_fairly = choice.route == "library" and all(score and not score.fault for score in kernels)
-    is_expected = choice.route == "kernel" or won_fairly or wanted in (choice.route, choice.backend)
+    """Warn of a fallback: the reference, or a replacement for a kernel that failed. A library may also just win."""
+    kernels = [choice.scores.get(backend.name, Score()) for backend in op.backends if backend.route == "kernel"]
+    won_fairly = choice.route != "reference" and not any(score.fault for score in kernels) and not choice.shortfall
+    is_expected = won_fairly or wanted in (choice.route, choice.backend)
     level = logging.INFO if is_expected else logging.WARNING
-    logger.log(level, "%s runs on %s: %s", op.label(problem.variant, problem.dtype), choice.backend, choice.reason)
+    if (op.label(problem), choice.backend, level) not in _reported:
+        _reported.add((op.label(problem), choice.backend, level))
+        logger.log(level, "%s runs on %s: %s", op.label(problem), choice.backend, choice.reason)
 
 
 @assume_constant_result
-def _chosen(name: str, variant: Variant, device: torch.device, dtype: torch.dtype, wanted: str) -> tuple[str, str]:
-    problem = Problem(variant, device, dtype)
+def _chosen(name: str, wanted: str, *fields: Any) -> tuple[str, str]:
+    problem = Problem(*fields)
     key = name, problem, wanted
     if key not in _choices:
         op = (OPS | CPU_OPS)[name]
@@ -166,9 +194,9 @@ def _chosen(name: str, variant: Variant, device: torch.device, dtype: torch.dtyp
         if choice.backend in choice.scores:
             configs = choice.scores[choice.backend].configs
         else:
-            configs = op.backend(choice.backend).default_configs(variant, architecture(device))
+            configs = op.backend(choice.backend).default_configs(problem.variant, architecture(problem.device))
         _choices[key] = choice, json.dumps(configs)
-        if device.type == "cuda":
+        if problem.device.type == "cuda":
             _report(op, problem, choice, wanted)
     choice, encoded = _choices[key]
     for record in list(_records.values()):

@@ -6,7 +6,8 @@ import torch
 
 from .measure import Accuracy
 from .op import Draw, Op, Problem
-from .trial import Choice, Score, refusals
+from .scoring import Score
+from .trial import Choice, refusals
 
 logger = logging.getLogger("tvlt_kernels")
 

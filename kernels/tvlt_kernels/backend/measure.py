@@ -1,5 +1,6 @@
 """How accurate and how fast one back end of an op is. The trial, the tests and the benchmarks all use these."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -86,22 +87,28 @@ class Accuracy:
         return max(error / allowed for error, allowed in zip(self.errors(route), self.allowed, strict=True))
 
 
+def _elapsed_milliseconds(work: Callable[[], object], device: torch.device) -> float:
+    """From when the device reaches this point in its queue until it has finished `work`."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        work()
+        return 1e3 * (time.perf_counter() - began)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
 def device_milliseconds(work: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
     """Time on the device alone, as in a training step, where the host runs ahead of it."""
 
     def once() -> float:
-        if device.type != "cuda":
-            began = time.perf_counter()
-            work()
-            return 1e3 * (time.perf_counter() - began)
-        start = torch.cuda.Event(enable_timing=True)
-        end = torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(10_000_000)  # cycles; the host queues all of `work` meanwhile
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end)
+        if device.type == "cuda":
+            torch.cuda._sleep(10_000_000)  # cycles; the host queues all of `work` meanwhile
+        return _elapsed_milliseconds(work, device)
 
     work()
     return statistics.median(once() for _ in range(repeats))
@@ -114,14 +121,19 @@ def synchronised_clock() -> float:
     return time.perf_counter()
 
 
-def wall_milliseconds(batches: Iterable[Callable[[], object]], warm_up: int, layers: int = 3) -> float:
+def wall_milliseconds(
+    batches: Iterable[Callable[[], object]], device: torch.device, warm_up: int, layers: int = 3
+) -> float:
     """The median time of a call, the host's included. Each batch goes through a few `layers`, as in a model."""
-    times = []
-    for work in batches:
-        began = synchronised_clock()
+
+    def repeat(work: Callable[[], object]) -> None:
         for _ in range(layers):
             work()
-        times.append(1e3 * (synchronised_clock() - began) / layers)
+
+    times = []
+    for work in batches:
+        synchronised_clock()
+        times.append(_elapsed_milliseconds(functools.partial(repeat, work), device) / layers)
     return statistics.median(times[warm_up:])
 
 

@@ -1,5 +1,6 @@
 """What the dispatch needs to know about an op and its back ends in order to run, check and time them."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,10 @@ class Problem(NamedTuple):
     variant: Variant
     device: torch.device
     dtype: torch.dtype
+    is_inference: bool = False  # no gradient is needed, so the trial runs no backward
+    # Each argument's dtype, or None where it is no tensor. Triton compiles another binary for each such signature, so
+    # each has a trial of its own. Empty for the example's own.
+    signature: tuple[torch.dtype | None, ...] = ()
 
 
 # Says why a back end cannot take a problem, or returns None if it can.
@@ -59,6 +64,7 @@ class Backend:
     run: Callable[..., Any]  # takes the reference's arguments, and then its configurations if it has any
     requirements: Sequence[Requirement] = ()
     candidates: Callable[[Variant, int], Candidates] | None = None  # by variant and architecture, 86 for sm_86
+    is_reserve: bool = False  # a first use tries it only if no back end before it has passed
 
     def refusal(self, problem: Problem) -> str | None:
         reasons = (requirement(problem) for requirement in self.requirements)
@@ -89,6 +95,9 @@ class Op:
     hard_examples: Callable[[Draw, Variant], list[tuple]] = lambda _draw, _variant: []  # checked, but not timed
     # Wraps a back end for the trial, where its own results are not what has to match the reference's.
     observed: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+    # Adds the optional tensors that an example lacks. None where the variant alone decides which binaries run.
+    completed: Callable[[Draw, tuple], tuple] | None = lambda _draw, arguments: arguments
+    has_backward: bool = True
     races_reference: bool = True  # if not, the reference runs only where no other back end is right
     dtype: torch.dtype | None = None  # what it computes in, where that does not follow autocast
     # Errors this small, relative to the largest value, pass whatever PyTorch's own is: in float32 the
@@ -107,8 +116,32 @@ class Op:
         """All that a back end is checked on."""
         return [self.example(draw, variant, tokens), *self.hard_examples(draw, variant)]
 
-    def label(self, variant: Variant, dtype: torch.dtype) -> str:
-        return "-".join([self.name, *map(str, variant), str(dtype).removeprefix("torch.")])
+    def conformed(self, draw: Draw, arguments: tuple, problem: Problem) -> tuple:
+        """An example, changed to have the problem's signature, and to need no gradient in inference."""
+
+        def conform(argument: Any, dtype: torch.dtype | None) -> Any:
+            if not isinstance(argument, Tensor):
+                return argument
+            if dtype is None:
+                return None
+            return argument.detach().to(dtype).requires_grad_(argument.requires_grad and not problem.is_inference)
+
+        signature = problem.signature or [getattr(argument, "dtype", None) for argument in arguments]
+        if problem.signature and self.completed:
+            arguments = self.completed(draw, arguments)
+        return tuple(conform(argument, dtype) for argument, dtype in zip(arguments, signature, strict=True))
+
+    def label(self, problem: Problem, with_signature: bool = False) -> str:
+        parts = [self.name, *map(str, problem.variant), str(problem.dtype).removeprefix("torch.")]
+        if problem.is_inference:
+            parts.append("inference")
+        if with_signature and problem.signature:
+            parts.append(hashlib.sha256(str(problem.signature).encode()).hexdigest()[:8])
+        return "-".join(parts)
+
+
+def needs_gradient(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments)
 
 
 OPS: dict[str, Op] = {}

@@ -1,4 +1,4 @@
-"""What a back end can ask of the card, the dtype and the installation. Each returns why it is not met."""
+"""What a back end can ask of the GPU, the dtype and the installation. Each returns why it is not met."""
 
 import functools
 import importlib.util
@@ -25,11 +25,15 @@ def is_interpreted() -> bool:
     return triton.knobs.runtime.interpret
 
 
+def is_nvidia_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
 def needs_gpu(problem: Problem) -> str | None:
-    if problem.device.type != "cuda" or torch.version.hip:
+    if not is_nvidia_gpu(problem.device):
         return "it needs an NVIDIA GPU"
     if architecture(problem.device) < 80:
-        return f"it needs sm_80 or later, and this card is sm_{architecture(problem.device)}"
+        return f"it needs sm_80 or later, and this GPU is sm_{architecture(problem.device)}"
     return None
 
 

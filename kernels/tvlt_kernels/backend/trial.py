@@ -1,31 +1,16 @@
-"""The trial that a back end must win before it is used on a card: match the reference, and be the fastest."""
+"""The trial that a back end must win before it is used on a GPU: match the reference, and be the fastest."""
 
 import dataclasses
-import functools
 import os
-import subprocess
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-import torch
-
-from .measure import Accuracy, device_milliseconds, synchronised_clock, training_work, wall_milliseconds
-from .op import Backend, Config, Draw, Op, Problem, Route
+from .op import Backend, Config, Op, Problem, Route
 from .requirements import architecture
+from .scoring import Score, Scorer, TooLittleMemory
 
 FEWEST_TIMED_TOKENS = 4000
-BATCHES = 8  # each of another size; the first three are not timed
-
-
-@dataclasses.dataclass(frozen=True)
-class Score:
-    """How one back end did. It has a time only if it was right."""
-
-    configs: dict[str, Config] = dataclasses.field(default_factory=dict)
-    milliseconds: float | None = None
-    error_share: float | None = None  # its error over what is allowed
-    refusal: str | None = None  # why it did not take part
-    fault: str | None = None  # how it failed, or how wrong it was
+# A first use races the back ends that are likely to win, `doctor` all of them, and `tune` all their tiles too.
+Scope = Literal["likely", "all", "tune"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +19,12 @@ class Choice:
     route: Route
     reason: str
     scores: dict[str, Score] = dataclasses.field(default_factory=dict)  # by back end; empty without a trial
+    shortfall: str | None = None  # why the trial could not run in full, in which case it is not saved
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         scores = {name: Score(**score) for name, score in fields["scores"].items()}
         return cls(fields["backend"], fields["route"], fields["reason"], scores)
-
-
-class TrialInterrupted(Exception):
-    """The machine stopped the trial, which says nothing about a back end and must not be remembered."""
 
 
 def refusals(op: Op, problem: Problem) -> dict[str, str | None]:
@@ -55,72 +37,47 @@ def refusals(op: Op, problem: Problem) -> dict[str, str | None]:
 
 
 class Trial:
-    def __init__(self, op: Op, problem: Problem, tokens: int | None = None) -> None:
-        """`tokens` stands in for the sizes of a real step, where a rehearsal must be quick."""
-        self.op = op
-        self.problem = problem
-        self.checked_tokens = tokens or op.checked_tokens
-        self.timed_tokens = tokens or op.timed_tokens(problem.variant)
+    def __init__(self, scorer: Scorer, timed_tokens: int | None = None) -> None:
+        """`timed_tokens` replaces the size of a real step, where a rehearsal must be quick."""
+        self.scorer = scorer
+        self.op = scorer.op
+        self.problem = scorer.problem
+        self.timed_tokens = timed_tokens or self.op.timed_tokens(self.problem.variant)
         self.sweep: list[dict[str, Any]] = []  # every configuration that tuning tried, with its outcome
 
-    def run(self, seeds: dict[str, dict[str, Config]] | None = None, tune: bool = False) -> Choice:
-        """Race the back ends, each from its `seeds` or else its defaults. With `tune`, try all their candidates."""
-        try:
-            return self._race_all(seeds or {}, tune)
-        except torch.OutOfMemoryError as error:
-            if self.timed_tokens < FEWEST_TIMED_TOKENS * 4:
-                raise TrialInterrupted("too little memory was free for the trial") from error
-        self.timed_tokens //= 4  # a small card, or one that a model has nearly filled
-        self.sweep.clear()
-        return self.run(seeds, tune)
+    def run(self, seeds: dict[str, dict[str, Config]] | None = None, scope: Scope = "all") -> Choice:
+        """Race the back ends, each with its `seeds` or else its default configurations."""
+        tokens = self.timed_tokens
+        while True:
+            self.sweep.clear()
+            try:
+                choice = _winner(self.op, self._scores(seeds or {}, scope, tokens))
+                break
+            except TooLittleMemory:
+                tokens //= 4
+                if tokens < FEWEST_TIMED_TOKENS:
+                    raise
+        if tokens == self.timed_tokens:
+            return choice
+        shortfall = f"too little GPU memory was free, so it was timed on {tokens} tokens, not {self.timed_tokens}"
+        return dataclasses.replace(choice, reason=f"{choice.reason}; {shortfall}", shortfall=shortfall)
 
-    def _race_all(self, seeds: dict[str, dict[str, Config]], tune: bool) -> Choice:
-        scores = {}
-        references = [self.op.backend("reference")] if self.op.races_reference else []
+    def _scores(self, seeds: dict[str, dict[str, Config]], scope: Scope, tokens: int) -> dict[str, Score]:
         refused = refusals(self.op, self.problem)
-        for backend in (*self.op.backends, *references):
+        backends = [*self.op.backends, *([self.op.backend("reference")] if self.op.races_reference else [])]
+        starting = {backend.name: self._starting_configs(backend, seeds.get(backend.name, {})) for backend in backends}
+        likely = [backend.name for backend in backends if scope != "likely" or not backend.is_reserve]
+        self.scorer.compile([(name, starting[name]) for name in likely if not refused.get(name)])
+        scores: dict[str, Score] = {}
+        for backend in backends:
             if refusal := refused.get(backend.name):
                 scores[backend.name] = Score(refusal=refusal)
-                continue
-            configs = self._starting_configs(backend, seeds.get(backend.name, {}))
-            if tune:
-                configs = self._tuned(backend, configs)
-            scores[backend.name] = self.score(backend, configs, self._race)
-        return _winner(self.op, scores)
-
-    def score(
-        self, backend: Backend, configs: dict[str, Config], clock: Callable[[Callable], float] | None = None
-    ) -> Score:
-        """Check a back end and, if it is right, time it by `clock`."""
-        function = self.op.observed(backend.configured(configs))
-        try:
-            share = max(accuracy.share_used(function) for accuracy in self._accuracies)
-            if share > 1:
-                return Score(configs, error_share=share, fault=f"its error is {share:.3g} times what is allowed")
-            return Score(configs, clock(function) if clock else None, share)
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the back end
-        except (OSError, subprocess.CalledProcessError) as error:
-            if backend.route == "kernel":  # a full disk or a broken C compiler, not a faulty kernel
-                raise TrialInterrupted(f"Triton could not build its launcher or write its cache: {error}") from error
-            return Score(configs, fault=_described(error))
-        except Exception as error:  # a compiler, a driver or a launch can each refuse in its own way
-            self._raise_if_crashed(backend)
-            return Score(configs, fault=_described(error))
-
-    def _raise_if_crashed(self, backend: Backend) -> None:
-        """After an illegal access nothing runs on the card, and the other back ends must not be blamed for it."""
-        try:
-            synchronised_clock()
-        except RuntimeError as error:
-            name = f"{self.op.name}:{backend.name}"
-            raise RuntimeError(f"{name} crashed on this card. Set TVLT_EXCLUDE={name} to run without it") from error
-
-    @functools.cached_property
-    def _accuracies(self) -> list[Accuracy]:
-        variant, device, dtype = self.problem
-        examples = self.op.examples(Draw(device, dtype), variant, self.checked_tokens)
-        return [Accuracy(self.op, arguments) for arguments in examples]
+            elif backend.name in likely or not any(score.milliseconds for score in scores.values()):
+                configs = starting[backend.name]
+                if scope == "tune":
+                    configs = self._tuned(backend, configs, tokens)
+                scores[backend.name] = self.scorer.score(backend.name, configs, "wall", tokens)
+        return scores
 
     def _starting_configs(self, backend: Backend, seed: dict[str, Config]) -> dict[str, Config]:
         """A seed from another version of a kernel may name a configuration that is gone."""
@@ -132,33 +89,17 @@ class Trial:
             return {}
         return backend.candidates(self.problem.variant, architecture(self.problem.device))
 
-    def _tuned(self, backend: Backend, configs: dict[str, Config]) -> dict[str, Config]:
-        """One kernel at a time, as their times add up."""
+    def _tuned(self, backend: Backend, configs: dict[str, Config], tokens: int) -> dict[str, Config]:
+        """Find the fastest configuration of one kernel at a time, as their times add up."""
         for kernel, candidates in self._candidates(backend).items():
+            self.scorer.compile([(backend.name, configs | {kernel: config}) for config in candidates])
             times = []
             for config in candidates:
-                score = self.score(backend, configs | {kernel: config}, self._time_on_device)
+                score = self.scorer.score(backend.name, configs | {kernel: config}, "device", tokens)
                 self.sweep.append({"backend": backend.name, "kernel": kernel} | dataclasses.asdict(score))
                 times.append(score.milliseconds or float("inf"))
             configs = configs | {kernel: candidates[times.index(min(times))]}
         return configs
-
-    def _time_on_device(self, function: Callable) -> float:
-        return device_milliseconds(next(self._batches(function)), self.problem.device)
-
-    def _race(self, function: Callable) -> float:
-        return wall_milliseconds(self._batches(function), warm_up=3)
-
-    def _batches(self, function: Callable) -> Iterator[Callable[[], object]]:
-        """No two have the same number of tokens, so a library that plans anew for each size pays for it."""
-        variant, device, dtype = self.problem
-        for seed in range(BATCHES):
-            tokens = self.timed_tokens + 7 * seed
-            yield training_work(function, self.op.example(Draw(device, dtype, seed), variant, tokens))
-
-
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()[-300:]}"
 
 
 def _winner(op: Op, scores: dict[str, Score]) -> Choice:

@@ -32,9 +32,9 @@ def candidates(variant: Variant, _architecture: int) -> Candidates:
 
 
 @triton.jit
-def _standardise(stream: tensor, columns: tensor, WIDTH: constexpr, EPS: constexpr) -> tuple:
+def _standardise(stream: tensor, columns: tensor, eps: tensor, WIDTH: constexpr) -> tuple:
     centred = tl.where((columns < WIDTH)[None, :], stream - tl.sum(stream, 1)[:, None] / WIDTH, 0.0)
-    rstd = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + EPS)
+    rstd = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + eps)
     return centred * rstd[:, None], rstd
 
 
@@ -53,8 +53,8 @@ def _dropped(
 @triton.jit(do_not_specialize=["tokens"])
 def add_layer_norm_forward_kernel(
     RESIDUAL: tensor, BRANCH: tensor, BRANCH_BIAS: tensor, KEEP: tensor, SCALE: tensor, WEIGHT: tensor, BIAS: tensor,
-    STREAM: tensor, NORMED: tensor, RSTD: tensor, tokens: tensor,
-    WIDTH: constexpr, BLOCK_N: constexpr, EPS: constexpr, BLOCK_M: constexpr,
+    STREAM: tensor, NORMED: tensor, RSTD: tensor, tokens: tensor, eps: tensor,
+    WIDTH: constexpr, BLOCK_N: constexpr, BLOCK_M: constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = tl.arange(0, BLOCK_N)
@@ -67,7 +67,7 @@ def add_layer_norm_forward_kernel(
         stream += _dropped(branch, KEEP, SCALE, rows, present, columns, WIDTH)
         stream = stream.to(STREAM.dtype.element_ty).to(tl.float32)  # what the backward will read
         store_tile(STREAM, rows, present, columns, WIDTH, stream)
-    normed, rstd = _standardise(stream, columns, WIDTH, EPS)
+    normed, rstd = _standardise(stream, columns, eps, WIDTH)
     if WEIGHT is not None:
         normed = normed * load_row(WEIGHT, 0, columns, WIDTH) + load_row(BIAS, 0, columns, WIDTH)
     else:
@@ -75,13 +75,17 @@ def add_layer_norm_forward_kernel(
     store_tile(NORMED, rows, present, columns, WIDTH, normed)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "stream_tokens"])
 def add_layer_norm_backward_kernel(
     D_NORMED: tensor, D_STREAM: tensor, SAVED: tensor, RSTD: tensor, WEIGHT: tensor, KEEP: tensor, SCALE: tensor,
-    D_RESIDUAL: tensor, D_BRANCH: tensor, PARTIAL_SUMS: tensor, tokens: tensor,
-    WIDTH: constexpr, BLOCK_N: constexpr, EPS: constexpr, BLOCK_M: constexpr, STEPS: constexpr,
+    D_RESIDUAL: tensor, D_BRANCH: tensor, PARTIAL_SUMS: tensor, tokens: tensor, stream_tokens: tensor, eps: tensor,
+    WIDTH: constexpr, BLOCK_N: constexpr, BLOCK_M: constexpr, STEPS: constexpr,
 ) -> None:  # fmt: skip
-    """SAVED is the stream if there is a WEIGHT, and else the standardised rows."""
+    """SAVED is the stream if there is a WEIGHT, and else the standardised rows.
+
+    `stream_tokens` is 0 where the stream has no gradient. A caller learns that only in the backward, after its trial,
+    so one binary serves both cases.
+    """
     program = tl.program_id(0)
     columns = tl.arange(0, BLOCK_N)
     if WEIGHT is not None:
@@ -94,11 +98,10 @@ def add_layer_norm_backward_kernel(
         present = rows < tokens
         standard = load_tile(SAVED, rows, present, columns, WIDTH).to(tl.float32)
         d_standard = load_tile(D_NORMED, rows, present, columns, WIDTH).to(tl.float32)
-        d_residual = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        if D_STREAM is not None:  # loaded before the reductions, which then hide its latency
-            d_residual = load_tile(D_STREAM, rows, present, columns, WIDTH).to(tl.float32)
+        # Loaded before the reductions, which then hide its latency.
+        d_residual = load_tile(D_STREAM, rows, rows < stream_tokens, columns, WIDTH).to(tl.float32)
         if WEIGHT is not None:
-            standard, rstd = _standardise(standard, columns, WIDTH, EPS)
+            standard, rstd = _standardise(standard, columns, eps, WIDTH)
             d_weight += d_standard * standard
             d_bias += d_standard
             d_standard *= weight
@@ -119,7 +122,7 @@ def add_layer_norm_backward_kernel(
 
 
 def _as_bytes(keep: Tensor | None) -> Tensor | None:
-    return None if keep is None else keep.contiguous().view(torch.uint8)
+    return None if keep is None else contiguous(keep).view(torch.uint8)
 
 
 @RegisteredOp
@@ -135,9 +138,9 @@ def add_layer_norm(
     config = read_configs(configs)["forward"]
     launch(
         add_layer_norm_forward_kernel, divide_up(tokens, config["BLOCK_M"]),
-        residual.contiguous(), contiguous(branch), contiguous(branch_bias), _as_bytes(keep), contiguous(scale),
-        contiguous(weight), contiguous(bias), stream, normed, rstd, tokens,
-        WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
+        contiguous(residual), contiguous(branch), contiguous(branch_bias), _as_bytes(keep), contiguous(scale),
+        contiguous(weight), contiguous(bias), stream, normed, rstd, tokens, float(eps),
+        WIDTH=width, BLOCK_N=power_of_two_above(width), **config,
     )  # fmt: skip
     return stream, normed, rstd
 
@@ -157,10 +160,10 @@ def add_layer_norm_backward(
     partial_sums = rstd.new_empty((1 if weight is None else 3, programs, width))
     launch(
         add_layer_norm_backward_kernel, programs,
-        d_normed.contiguous(), contiguous(d_stream), saved.contiguous(), rstd, contiguous(weight),
-        _as_bytes(keep), contiguous(scale),
-        d_residual, None if branch_dtype is None else d_branch, partial_sums, tokens,
-        WIDTH=width, BLOCK_N=power_of_two_above(width), EPS=eps, **config,
+        contiguous(d_normed), d_residual if d_stream is None else contiguous(d_stream), contiguous(saved), rstd,
+        contiguous(weight), _as_bytes(keep), contiguous(scale),
+        d_residual, None if branch_dtype is None else d_branch, partial_sums,
+        tokens, 0 if d_stream is None else tokens, float(eps), WIDTH=width, BLOCK_N=power_of_two_above(width), **config,
     )  # fmt: skip
     return d_residual, d_branch, partial_sums
 

@@ -21,7 +21,7 @@ FOLD = {"BLOCK_M": 8, "BLOCK_N": 256, "num_warps": 4}
 UNFOLD = {"BLOCK_M": 32, "BLOCK_N": 128, "num_warps": 4}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["outputs"])
 def fold_norm_kernel(
     WEIGHT: tensor, BIAS: tensor, NORM_WEIGHT: tensor, NORM_BIAS: tensor, FOLDED_WEIGHT: tensor, FOLDED_BIAS: tensor,
     outputs: tensor, WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
@@ -40,7 +40,7 @@ def fold_norm_kernel(
     tl.store(FOLDED_BIAS + rows, bias.to(FOLDED_BIAS.dtype.element_ty), present)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["outputs"])
 def unfold_norm_kernel(
     D_FOLDED_WEIGHT: tensor, D_FOLDED_BIAS: tensor, WEIGHT: tensor, NORM_WEIGHT: tensor, NORM_BIAS: tensor,
     D_WEIGHT: tensor, D_BIAS: tensor, D_NORM_WEIGHT: tensor, D_NORM_BIAS: tensor, outputs: tensor,
@@ -75,7 +75,7 @@ def fold_norm(
     folded_bias = weight.new_empty(outputs, dtype=dtype)
     launch(
         fold_norm_kernel, divide_up(outputs, FOLD["BLOCK_M"]),
-        weight.contiguous(), contiguous(bias), norm_weight.contiguous(), norm_bias.contiguous(),
+        contiguous(weight), contiguous(bias), contiguous(norm_weight), contiguous(norm_bias),
         folded_weight, folded_bias, outputs, WIDTH=width, **FOLD,
     )  # fmt: skip
     return folded_weight, folded_bias
@@ -89,8 +89,8 @@ def launch_unfold(
     outputs, width = weight.shape
     launch(
         unfold_norm_kernel, count_tiles(outputs, width, UNFOLD),
-        d_folded_weight.contiguous(), d_folded_bias.contiguous(),
-        weight.contiguous(), norm_weight.contiguous(), norm_bias.contiguous(), *gradients, outputs,
+        contiguous(d_folded_weight), contiguous(d_folded_bias),
+        contiguous(weight), contiguous(norm_weight), contiguous(norm_bias), *gradients, outputs,
         WIDTH=width, ACCUMULATE=accumulate, **UNFOLD,
     )  # fmt: skip
 

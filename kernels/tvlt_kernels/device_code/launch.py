@@ -1,9 +1,12 @@
 """What all kernels share on the host."""
 
+import contextlib
 import functools
 import json
 import os
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -14,6 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..backend.op import Config
 from ..backend.requirements import architecture
+
+OptionalTensor = TypeVar("OptionalTensor", Tensor, Tensor | None)
+_is_compiling_only = False
 
 
 @functools.cache
@@ -43,6 +49,19 @@ def _set_up(device: torch.device) -> None:
     use_safe_assembler(architecture(device))
 
 
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside, a launch only queues its kernel's compilation. They run on all cores, and are done when this ends."""
+    global _is_compiling_only
+    threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        _is_compiling_only = True
+        try:
+            yield
+        finally:
+            _is_compiling_only = False
+
+
 def launch(kernel: Any, programs: int, first: Tensor, /, *others: object, **constants: object) -> None:
     """Run a Triton kernel on `first`'s device and that device's current stream."""
     if is_traced(first) or programs == 0:
@@ -50,7 +69,7 @@ def launch(kernel: Any, programs: int, first: Tensor, /, *others: object, **cons
     _set_up(first.device)
     # The kernels' instruction counts rest on fused multiply-adds, which are not every Triton's default.
     with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *others, enable_fp_fusion=True, **constants)
+        kernel.run(first, *others, grid=(programs,), warmup=_is_compiling_only, enable_fp_fusion=True, **constants)
 
 
 def descriptor(matrix: Tensor, block_rows: int, block_columns: int) -> TensorDescriptor | None:
@@ -70,8 +89,12 @@ def power_of_two_above(size: int) -> int:
     return 1 << (int(size) - 1).bit_length()
 
 
-def contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def contiguous(tensor: OptionalTensor) -> OptionalTensor:
+    """Dense, and aligned to 16 bytes. For any other address Triton would compile a binary that no trial has checked."""
+    if tensor is None:
+        return None
+    dense = tensor.contiguous()
+    return dense if is_traced(dense) or dense.data_ptr() % 16 == 0 else dense.clone()
 
 
 def count_tiles(rows: int, width: int, config: Config) -> int:

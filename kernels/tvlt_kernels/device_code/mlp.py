@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backend.op import Config
 from ..main_grad import bias_gradient, main_grad_of, weight_gradient
 from . import mlp_kernels as kernels
-from .launch import count_tiles, descriptor, divide_up, launch, read_configs
+from .launch import contiguous, count_tiles, descriptor, divide_up, launch, read_configs
 from .registration import RegisteredOp
 
 
@@ -67,8 +67,8 @@ def mlp(
     if config["BLOCK_K"]:
         pre = torch.empty_like(post) if for_training else None
         _launch_gemm(
-            kernels.mlp_forward_kernel, config, activation, x.contiguous(), up_weight.contiguous(),
-            (config["BLOCK_N"], config["BLOCK_K"]), (up_bias.contiguous(), pre, post), (pre, post), hidden,
+            kernels.mlp_forward_kernel, config, activation, contiguous(x), contiguous(up_weight),
+            (config["BLOCK_N"], config["BLOCK_K"]), (contiguous(up_bias), pre, post), (pre, post), hidden,
         )  # fmt: skip
     else:
         pre = F.linear(x, up_weight, up_bias.to(x.dtype))
@@ -88,7 +88,7 @@ def mlp_backward(
     if config["BLOCK_K"]:
         d_pre = torch.empty_like(pre)
         _launch_gemm(
-            kernels.mlp_backward_kernel, config, activation, d_out.contiguous(), down_weight.contiguous(),
+            kernels.mlp_backward_kernel, config, activation, contiguous(d_out), contiguous(down_weight),
             (config["BLOCK_K"], config["BLOCK_N"]), (pre, d_pre, post, partial_d_bias), (pre, d_pre, post), hidden,
         )  # fmt: skip
     else:

@@ -64,7 +64,7 @@ def launch_on_patches(
     """For kernels whose arguments start with SOURCE, INDEX, HEIGHTS and the VARYING sizes."""
     _clips, frames, channels, height, width = source.shape
     launch(
-        kernel, programs, source.contiguous(), index.contiguous(), contiguous(heights),
+        kernel, programs, contiguous(source), contiguous(index), contiguous(heights),
         index.shape[0], frames, height, *map(contiguous, others),
         SHAPE=(channels, width, *patch_size), VALUES=channels * patch_size[0] * patch_size[1], **constants,
     )  # fmt: skip

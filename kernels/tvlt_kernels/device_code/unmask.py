@@ -12,7 +12,7 @@ from triton.language import constexpr, tensor
 
 from ..backend.op import Candidates, Config, Variant, config_table
 from .addressing import load_row, load_tile, locate_tile, store_column_sums, store_tile
-from .launch import divide_up, launch, read_configs
+from .launch import contiguous, divide_up, launch, read_configs
 from .registration import RegisteredOp
 
 VARYING = ("clips", "slots")
@@ -68,7 +68,7 @@ def _launch_over_slots(kernel: Any, tensors: tuple[Tensor, ...], plan: Tensor, c
     clips, slots = plan.shape
     width = tensors[0].shape[1]
     programs = slots * divide_up(width, config["BLOCK_N"])
-    launch(kernel, programs, *map(Tensor.contiguous, tensors), clips, slots, WIDTH=width, **config)
+    launch(kernel, programs, *map(contiguous, tensors), clips, slots, WIDTH=width, **config)
 
 
 @RegisteredOp

@@ -128,5 +128,6 @@ OP = define(
         _example,
         base_variants=((768,), (512,)),
         hard_examples=lambda draw, variant: [with_dropout(draw, _example(draw, variant, 301))],
+        completed=with_dropout,
     )
 )

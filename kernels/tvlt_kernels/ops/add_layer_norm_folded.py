@@ -49,9 +49,10 @@ def add_layer_norm_folded(
         check_tensor("the linear layer's bias", bias, weight.shape[:1], device=residual.device)
     is_training = torch.is_grad_enabled() and (residual.requires_grad or weight.requires_grad)
     if is_training:
-        backend, configs = choose(OP, residual.shape[1:], residual.device, dtype)
+        arguments = *norm_arguments, weight, bias, eps, dtype, keep, scale
+        backend, configs = choose(OP, residual.shape[1:], residual.device, dtype, *arguments)
         if backend != "reference":
-            return _kernel(*norm_arguments, weight, bias, eps, dtype, keep, scale, configs)
+            return _kernel(*arguments, configs)
     stream, normed = unfolded.add_layer_norm(*norm_arguments, eps, keep, scale)
     return Folded(stream, normed, weight, bias)
 
@@ -92,6 +93,7 @@ OP = define(
         _example,
         base_variants=unfolded.OP.base_variants,
         hard_examples=lambda draw, variant: [unfolded.with_dropout(draw, _example(draw, variant, 301))],
+        completed=unfolded.with_dropout,
         observed=_with_the_layer,
     )
 )

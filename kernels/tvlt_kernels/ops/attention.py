@@ -60,7 +60,7 @@ def qkv_attention(
         return attention(linear(x, weight, bias).unflatten(1, qkv_shape), cu_seqlens, max_len, qk_scale)
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, x)
     variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None)
-    backend, _configs = choose(OP, variant, x.device, compute_dtype(x))
+    backend, _configs = choose(OP, variant, x.device, compute_dtype(x), x, weight, bias)
     if bias is not None and OP.backend(backend).route == "kernel":
         qkv = linear(x, weight, bias.detach())
         qkv_bias = bias
@@ -118,7 +118,7 @@ OP = define(
         reference,
         (
             Backend("triton", "kernel", _kernel, _ONE_PASS_REQUIREMENTS, kernels.one_pass_candidates),
-            Backend("triton-two-pass", "kernel", _kernel, _REQUIREMENTS, kernels.two_pass_candidates),
+            Backend("triton-two-pass", "kernel", _kernel, _REQUIREMENTS, kernels.two_pass_candidates, is_reserve=True),
             *LIBRARIES,
         ),
         variants.example,
@@ -126,6 +126,7 @@ OP = define(
         variants.OTHER_VARIANTS,
         timed_tokens=variants.timed_tokens,
         hard_examples=variants.hard_examples,
+        completed=None,
         races_reference=False,  # it waits for the lengths, which would stall a step and rule out CUDA graphs
     )
 )

@@ -1,5 +1,8 @@
 """Other people's attention kernels, behind the reference's arguments. None of them makes the host wait."""
 
+import functools
+import importlib.metadata
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..backend import requirements
-from ..backend.op import Backend, Problem, Requirement
+from ..backend.op import Backend, Problem, Requirement, needs_gradient
 from ..device_code.launch import divide_up
 from .attention_reference import parts, reference
 from .attention_variants import AttentionVariant, is_even
@@ -26,6 +29,12 @@ def varlen_attn(*arguments: Any) -> Any:
 def _flash(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
     """FlashAttention-2 inside torch, by its own name, since `varlen_attn` may pick cuDNN."""
     return torch.ops.aten._flash_attention_forward(q, k, v, cu_q, cu_k, max_q, max_k, 0.0, False, False)[0]
+
+
+def _efficient(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
+    """torch's memory-efficient attention, the only kernel for packed sequences that runs on a T4 or a V100."""
+    arguments = q[None], k[None], v[None], None, cu_q, cu_k, max_q, max_k, 0.0, 0, needs_gradient((q, k, v))
+    return torch.ops.aten._efficient_attention_forward(*arguments)[0].squeeze(0)
 
 
 def _flash_3(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
@@ -87,6 +96,24 @@ def _cudnn_takes(problem: Problem) -> str | None:
     return None
 
 
+def _needs_older_gpu(problem: Problem) -> str | None:
+    if not requirements.is_nvidia_gpu(problem.device) or requirements.architecture(problem.device) >= 80:
+        return "it is for NVIDIA GPUs before sm_80, which have no flash"
+    return None if problem.dtype == torch.float16 else f"it does not take {problem.dtype}"
+
+
+@functools.cache
+def _why_xformers_cannot_run() -> str | None:
+    """Its attention has moved to mslk, of which PyPI has only an empty placeholder."""
+    if importlib.util.find_spec("xformers") is None:
+        return "xFormers is not installed"
+    needs_mslk = any(name.startswith("mslk") for name in importlib.metadata.requires("xformers") or ())
+    if needs_mslk and importlib.util.find_spec("mslk") is None:
+        index = f"https://download.pytorch.org/whl/cu{(torch.version.cuda or '').replace('.', '')}"
+        return f"xFormers needs PyTorch's own build of mslk: pip install -U mslk --index-url {index}"
+    return None
+
+
 def _needs_hopper(problem: Problem) -> str | None:
     return None if requirements.architecture(problem.device) == 90 else "it needs sm_90"
 
@@ -105,14 +132,15 @@ def _backend(name: str, attend: Callable[..., Tensor], *own_requirements: Requir
             return reference(packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias)
         return attend(q, k, v, cu_queries, cu_keys, max_queries, max_keys)
 
-    return Backend(name, "library", run, (requirements.needs_gpu, requirements.needs_half, *own_requirements))
+    return Backend(name, "library", run, own_requirements)
 
 
 _HAS_FLASH_3 = requirements.needs_module("flash_attn_interface", "FlashAttention-3 is not installed")
-_HAS_XFORMERS = requirements.needs_module("xformers", "xFormers is not installed")
+_MODERN = requirements.needs_gpu, requirements.needs_half
 LIBRARIES = (
-    _backend("flash", _flash),
-    _backend("cudnn", _cudnn, needs_any_order, _cudnn_takes),
-    _backend("flash-3", _flash_3, needs_any_order, _needs_hopper, _HAS_FLASH_3),
-    _backend("xformers", _xformers, needs_any_order, _HAS_XFORMERS),
+    _backend("flash", _flash, *_MODERN),
+    _backend("cudnn", _cudnn, *_MODERN, needs_any_order, _cudnn_takes),
+    _backend("flash-3", _flash_3, *_MODERN, needs_any_order, _needs_hopper, _HAS_FLASH_3),
+    _backend("xformers", _xformers, *_MODERN, needs_any_order, lambda _problem: _why_xformers_cannot_run()),
+    _backend("efficient", _efficient, _needs_older_gpu),
 )

@@ -98,6 +98,8 @@ OP = define(
         _example,
         base_variants=((),),
         timed_tokens=lambda _variant: 32 * 1024,
+        completed=None,
+        has_backward=False,
         dtype=torch.float32,
         negligible_error=1e-4,  # 0.004 dB. Two float32 FFTs differ most in the faintest band.
     )

@@ -45,6 +45,11 @@ def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     return prediction, *patches.example_patches(draw, variant, tokens), [patch_height, patch_width]
 
 
+def _with_heights(draw: Draw, arguments: tuple) -> tuple:
+    prediction, source, index, _heights, patch_size = arguments
+    return prediction, source, index, patches.example_heights(draw, source), patch_size
+
+
 OP = define(
     Op(
         "masked_mse",
@@ -53,5 +58,6 @@ OP = define(
         _example,
         base_variants=(patches.VIDEO_PATCHES, patches.AUDIO_PATCHES),
         timed_tokens=lambda variant: 3 * patches.count_in_step(variant) // 4,
+        completed=_with_heights,
     )
 )

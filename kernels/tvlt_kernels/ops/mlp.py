@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backend import requirements
 from ..backend.choice import run
-from ..backend.op import Backend, Draw, Op, Variant, define
+from ..backend.op import Backend, Draw, Op, Variant, define, needs_gradient
 from ..device_code import mlp as kernels
 from ..device_code.mlp_kernels import fused_candidates, unfused_candidates
 from ..tensors import FLOATS, check_tensor, compute_dtype
@@ -50,7 +50,7 @@ def _kernel(
     x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, activation: str, configs: str
 ) -> Tensor:
     tensors = x, up_weight, up_bias, down_weight
-    for_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    for_training = needs_gradient(tensors)
     return kernels.mlp(*tensors, activation, for_training, configs)[0]
 
 

@@ -49,6 +49,11 @@ def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     return source, index, heights, draw.leaf(width, channels, *patch_size, scale=0.05), positions
 
 
+def _with_heights(draw: Draw, arguments: tuple) -> tuple:
+    source, index, _heights, weight, positions = arguments
+    return source, index, patches.example_heights(draw, source), weight, positions
+
+
 OP = define(
     Op(
         "patch_embedding",
@@ -57,5 +62,6 @@ OP = define(
         _example,
         base_variants=((*patches.VIDEO_PATCHES, 768), (*patches.AUDIO_PATCHES, 768)),
         timed_tokens=patches.count_in_step,
+        completed=_with_heights,
     )
 )

@@ -88,5 +88,10 @@ def example_patches(draw: Draw, variant: Variant, count: int) -> tuple[Tensor, T
     float_type = {2: draw.dtype if draw.dtype.itemsize == 2 else torch.float16, 8: torch.float64}
     dtype = float_type.get(value_bytes, torch.float32)
     source = draw.pixels(*shape) if value_bytes == 1 else draw.normal(*shape, scale=0.5, dtype=dtype)
-    heights = height - draw.permutation(shape[0]) * 37 % height if channels == 1 else None
+    heights = example_heights(draw, source) if channels == 1 else None
     return source, draw.permutation(shape[0] * per_clip)[:count].sort().values, heights
+
+
+def example_heights(draw: Draw, source: Tensor) -> Tensor:
+    clips, _frames, _channels, height, _width = source.shape
+    return height - draw.permutation(clips) * 37 % height
