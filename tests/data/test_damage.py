@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from tests.data.support import SETTINGS, batches
-from tests.media.support import write_video
+from tests.media.support import sweep, write_video
 from tests.train.support import cli, snapshot
 from tvlt_fast.batch import ClipSettings, Needs
 from tvlt_fast.data.loading.row_decoder import open_row
@@ -141,7 +141,7 @@ def test_a_repair_keeps_the_whole_rows_whose_sources_are_gone(folder, original, 
     assert everything(shards) == everything(original)[2:]
 
 
-def test_skipped_sources_are_tried_again_and_their_rows_may_be_mended(folder, tmp_path, transcoded):
+def test_skipped_sources_are_tried_again_and_their_rows_may_be_fixed(folder, tmp_path, transcoded):
     def prepared(*names):
         (tmp_path / "m.csv").write_text("video,label\n" + "".join(f"{name}.mkv,{name}\n" for name in names))
         outcome = prepare(open_source(tmp_path / "m.csv"), tmp_path / "out", SETTINGS, workers=0)
@@ -160,7 +160,7 @@ def test_skipped_sources_are_tried_again_and_their_rows_may_be_mended(folder, tm
     assert snapshot(tmp_path / "out") == before
 
 
-def test_a_bad_caption_file_costs_only_itself_until_it_is_mended(folder, tmp_path, transcoded):
+def test_a_bad_caption_file_costs_only_itself_until_it_is_fixed(folder, tmp_path, transcoded):
     video = shutil.copy(folder / "0.mkv", tmp_path)
     (tmp_path / "0.srt").write_text("404")
     arguments = "prepare", video, "--out", tmp_path / "out", "--workers", 0
@@ -172,3 +172,32 @@ def test_a_bad_caption_file_costs_only_itself_until_it_is_mended(folder, tmp_pat
 
     (batch,) = batches(tmp_path / "out", 1, settings=ClipSettings(), needs=Needs(text_columns=("text",)))
     assert (batch.clips[0].text, len(transcoded)) == ("hello", 1)
+
+
+@pytest.mark.parametrize("replaced", ["1.mkv", "1.wav", "1.srt", None])
+def test_repeating_prepare_redoes_just_the_row_whose_source_was_replaced(folder, tmp_path, transcoded, replaced):
+    def write_sources(number, version, suffixes):
+        if ".mkv" in suffixes:
+            shutil.copy(folder / f"{number + version}.mkv", tmp_path / f"{number}.mkv")
+        if ".wav" in suffixes:  # of the same size
+            options = {"codec": None, "audio": "pcm_s16le", "sample_rate": 8000}
+            write_video(tmp_path / f"{number}.wav", sound=lambda times: sweep(times + version), **options)
+        if ".srt" in suffixes:
+            (tmp_path / f"{number}.srt").write_text(f"1\n00:00:00,000 --> 00:00:04,000\ntake {version}\n")
+
+    def prepared(name):
+        prepare(open_source(tmp_path / "m.csv"), tmp_path / name, SETTINGS, workers=0)
+        return everything(tmp_path / name), open_source(tmp_path / name).table["captions"]
+
+    (tmp_path / "m.csv").write_text("video,audio\n0.mkv,0.wav\n1.mkv,1.wav\n")
+    for number in range(2):
+        write_sources(number, 0, ".mkv.wav.srt")
+    before = prepared("out")
+    write_sources(0, 0, ".mkv.wav.srt")  # copied again, which is no change
+    if replaced:
+        write_sources(1, 1, replaced)
+    else:
+        (tmp_path / "1.mkv").write_text("a stub, to save space")
+    after = prepared("out")
+    assert len(transcoded) == 2 + bool(replaced)
+    assert (after == prepared("fresh") != before) if replaced else (after == before)

@@ -228,3 +228,69 @@ def test_kinetics_files_named_by_id_alone_are_cut_only_if_they_are_whole(tmp_pat
 def test_a_broken_layout_is_named(tmp_path, files, message):
     with pytest.raises(DataError, match=message):
         lay_out(tmp_path, files)
+
+
+def test_ucf_101(tmp_path):
+    names = ["Punch/v_Punch_g08_c01.avi", "YoYo/v_YoYo_g25_c04.avi", "YoYo/v_YoYo_g01_c01.avi"]
+    files = {"ucfTrainTestlist/trainlist01.txt": f"{names[0]} 71\r\n{names[1]} 101\r\n"}
+    files |= {"ucfTrainTestlist/testlist01.txt": f"{names[2]}\r\n"} | {f"UCF-101/{name}": "" for name in names}
+    assert columns(lay_out(tmp_path, files), "video", "label", "split") == [
+        (f"UCF-101/{name}", name.partition("/")[0], split)
+        for name, split in zip(names, ["train", "train", "test"], strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "text", "clip"),
+    [
+        (
+            "meta/esc50.csv",
+            "filename,fold,target,category,esc10,src_file,take\n7-A.wav,5,0,dog,True,7,A",
+            "audio/7-A.wav",
+        ),
+        (
+            "metadata/UrbanSound8K.csv",
+            "slice_file_name,fsID,start,end,salience,fold,classID,class\n7-3.wav,7,58.5,62.5,1,5,3,dog",
+            "audio/fold5/7-3.wav",
+        ),
+    ],
+)
+def test_esc_50_and_urbansound8k(tmp_path, table, text, clip):
+    manifest = lay_out(tmp_path, {table: text, clip: ""})
+    assert columns(manifest, "video", "label", "fold", "group", "start", "end") == [(clip, "dog", "5", "7", None, None)]
+
+
+def test_speech_commands(tmp_path):
+    names = ["go/0a_nohash_0.wav", "go/1b_nohash_0.wav", "no/2c_nohash_1.wav"]
+    files = {"validation_list.txt": names[1], "testing_list.txt": names[2], "_background_noise_/pink.wav": ""}
+    assert columns(lay_out(tmp_path, files | dict.fromkeys(names, "")), "label", "speaker", "split") == [
+        ("go", "0a", "train"),
+        ("go", "1b", "val"),
+        ("no", "2c", "test"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["Y{}.wav", "{}_30000_40000.flac", "{}_000030.mp4"])
+def test_audioset(tmp_path, name):
+    heading = "# Segments csv\n# num_ytids=2\n# YTID, start_seconds, end_seconds, positive_labels\n"
+    files = {
+        "class_labels_indices.csv": 'index,mid,display_name\n0,/m/a,"Speech"\n1,/m/b,"Bee, wasp"\n',
+        "balanced_train_segments.csv": heading + '--a_0000001, 30.000, 40.000, "/m/a,/m/b"\ngone0000000, 0, 10, "/m/a"',
+        "eval_segments.csv": heading + 'Yb000000002, 30.000, 40.000, "/m/b"\n',
+    }
+    files |= {f"clips/{name.format(video)}": "" for video in ("--a_0000001", "Yb000000002")}
+    assert columns(lay_out(tmp_path, files), "label", "split", "start") == [
+        (["Speech", "Bee, wasp"], "train", None),
+        (["Bee, wasp"], "test", None),
+    ]
+
+
+def test_vggsound_cuts_only_whole_videos(tmp_path):
+    table = 'a0000000001,1,"race car, racing",train\na0000000001,30,wind,train\nb0000000002,3,rain,test\n'
+    write_video(tmp_path / "b0000000002.mp4", 14, 1, audio=None)
+    manifest = lay_out(tmp_path, {"vggsound.csv": table, "a0000000001_000001.mp4": "", "a0000000001_000030.mp4": ""})
+    assert columns(manifest, "label", "split", "start", "end") == [
+        ("race car, racing", "train", None, None),
+        ("wind", "train", None, None),
+        ("rain", "test", 3, 13),
+    ]

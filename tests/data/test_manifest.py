@@ -1,5 +1,7 @@
+import csv
 import datetime
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -7,8 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.media.support import write_video
+from tests.train.support import cli
 from tvlt_fast.data.sources.cells import decoded
-from tvlt_fast.data.sources.source import open_source
+from tvlt_fast.data.sources.source import open_inputs, open_source
 from tvlt_fast.errors import DataError
 from tvlt_fast.media.captions import Cue
 
@@ -223,3 +227,34 @@ def test_a_list_of_paths_and_labels_needs_no_header(tmp_path, name, line):
     rows = [{"video": "air drumming/a 1.mp4", "label": "0"}, {"video": "/data/b.AVI", "label": "video"}]
     manifest = read(tmp_path, "".join(line.format(*row.values()) for row in rows), name)
     assert manifest.table.drop_columns(["#row"]).to_pylist() == rows
+
+
+@pytest.mark.parametrize("delimiter", ", ;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_list_without_a_header_follows_csvs_quoting(tmp_path, delimiter, quoting):
+    rows = [["a.mp4", "rain, heavy"], ["b, c;d.mp4", 'say "hi"'], ['the "e".wav', "air drumming"]]
+    with (tmp_path / "list.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(rows if delimiter in ", ;" else rows[::2])
+    found = open_source(tmp_path / "list.csv").table.select(["video", "label"]).to_pylist()
+    assert [list(row.values()) for row in found] == (rows if delimiter in ", ;" else rows[::2])
+
+
+def test_mmaction2s_lists_of_several_classes(tmp_path):
+    assert read(tmp_path, "a.mp4 1 3\nb.mp4 2\nc.mp4 0 1 5\n").table["label"].to_pylist() == ["1|3", "2", "0|1|5"]
+    for unclear in ("a.mp4 1 3\nb.mp4 2 9\n", "a.mp4,dog,rain\nb.mp4,dog\n", 'a.mp4,"dog\nb.mp4,dog\n'):
+        with pytest.raises(DataError, match=r"row 1: .* is not a video's path and one label"):
+            read(tmp_path, unclear)
+
+
+def test_a_name_that_is_not_utf_8_is_escaped_and_its_file_is_read(tmp_path):
+    path = tmp_path / os.fsdecode(b"\xe9t\xe9/caf\xe9.mp4")
+    path.parent.mkdir()
+    write_video(tmp_path / "a.mp4", 1).rename(path)
+    write_video(tmp_path / r"b\xe9.mp4", 1)
+    manifest = open_source(tmp_path)
+    assert manifest.table.select(["video", "label"]).to_pylist() == [
+        {"video": r"\xe9t\xe9/caf\xe9.mp4", "label": r"\xe9t\xe9"},
+        {"video": r"b\xe9.mp4", "label": None},
+    ]
+    assert open_inputs(path)[0].segment(0).video == manifest.segment(0).video == str(path)
+    assert json.loads(cli("check", tmp_path, "--json", "--workers", 0).stdout)["usable"] == 2

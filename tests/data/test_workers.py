@@ -1,12 +1,13 @@
 """What goes wrong in a worker is reported as what it is."""
 
+import multiprocessing
 import os
 import signal
 
 import pytest
 import torch
 
-from tests.data.support import batches
+from tests.data.support import batches, contents
 from tvlt_fast.data.loading import row_decoder, workers
 from tvlt_fast.data.loading.workers import Workers
 from tvlt_fast.errors import DataError
@@ -51,3 +52,17 @@ def test_workers_that_keep_dying_name_the_signal(monkeypatch):
     monkeypatch.setattr(workers, "MAX_RESTARTS", 0)
     with pytest.raises(DataError, match="keep dying, the last of SIGKILL"):
         list(Workers(1).map(lambda _job: os.kill(os.getpid(), signal.SIGKILL), [0]))
+
+
+def read_and_report_alarm(folder):
+    loaded = contents(batches(folder, 4, workers=2))
+    workers.still_alive()
+    return loaded, signal.alarm(0)
+
+
+def test_a_process_that_may_not_have_children_decodes_by_itself(folder):
+    expected = contents(batches(folder, 4)), 0
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(read_and_report_alarm, [folder]) == expected
+    loader = torch.utils.data.DataLoader([folder], None, num_workers=1, collate_fn=read_and_report_alarm)
+    assert list(loader) == [expected]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tvlt_fast.errors import SettingError
+from tvlt_fast.errors import DataError, SettingError
 from tvlt_fast.tasks import TASKS
 from tvlt_fast.tasks.supervised.classify import ClassifySettings, ClassLabels
 from tvlt_fast.tasks.supervised.labels import read_labels
@@ -68,3 +68,68 @@ def test_a_labels_file_with_gaps_or_repeats_is_refused(tmp_path, stored):
     (tmp_path / "labels.json").write_text(json.dumps(stored))
     with pytest.raises(SettingError, match="cannot be used"):
         read_labels(str(tmp_path / "labels.json"))
+
+
+@pytest.mark.parametrize("stored", [["a", None], {"0": "a", "1": None}, ["a", " "], ["a", float("nan")]])
+def test_a_labels_file_with_a_nameless_class_is_refused(tmp_path, stored):
+    (tmp_path / "labels.json").write_text(json.dumps(stored))
+    with pytest.raises(SettingError, match=r"label 1 is .*; give every class a name"):
+        read_labels(str(tmp_path / "labels.json"))
+
+
+def labels_by_default(cells):
+    rows = [{"label": cell} for cell in cells]
+    settings = ClassifySettings(**TASKS["classify"].fields_from(ClassifySettings(), rows))
+    return TASKS["classify"].labels_of(settings, rows)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["dog", "rain", "dog,rain"],
+        ["dog", "Rain", "rain; dog"],
+        ["dog,rain", "cat,rain"],
+        ["dog|cat", "rain", "dog, rain"],
+        ["1", "3", "1 3"],
+        ["[1 3]", "[2 3]"],
+    ],
+)
+def test_several_classes_in_one_name_are_refused(cells):
+    with pytest.raises(DataError, match=r"looks like several classes; put \| between"):
+        labels_by_default(cells)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["[0.0, 1.0, 1.0]", "[1.0, 0.0, 0.0]"],
+        ["[0 1 1]", "[1 0 0]"],
+        ["[0. 1. 1.]", "[1. 0. 0.]"],
+        ["[0, 1, 1]", "[1, 0, 0]"],
+        ["[False, True]", "[True, False]"],
+        ["[0, 1]", "[1, 0]"],
+        ["[0.2, 0.8]", "[0.5, 0.5]"],
+        ["0,1,1", "1,0,0"],
+        ["0|1|1", "1|0|0"],
+        [[0, 1], [1, 0]],
+        [[0.0, 1.0, 1.0], [1.0, 0.0, 0.0]],
+        [{"dog": 1, "cat": 0}, {"dog": 0, "cat": 1}],
+    ],
+)
+def test_a_flag_for_each_class_is_refused(cells):
+    with pytest.raises(DataError, match="flag"):
+        labels_by_default(cells)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["rain", "rain, heavy", "rain, light"],
+        ["[0, 1]", "[1, 10]"],
+        ["1,5", "1,7", "2,5"],
+        ["(0, 10]", "(10, 20]"],
+        ["0", "1"],
+    ],
+)
+def test_names_that_only_resemble_lists_are_classes(cells):
+    assert labels_by_default(cells) == sorted(cells)

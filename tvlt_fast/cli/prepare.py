@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from ..data.shards.prepare import prepare
-from ..data.shards.shard_index import SKIPPED_FILE
+from ..data.shards.shard_index import SKIPPED_FILE, stored_source
 from ..data.shards.speech import Speaker, Transcriber
 from ..data.sources.source import open_source
 from ..ranks import pick_device
@@ -43,7 +43,7 @@ def command(
 ) -> None:
     """Decode SOURCE once, into shards that are far cheaper to train from. Repeat it to finish or repair them."""
     chosen = Recipe.load(recipe, **given(flags))
-    manifest = open_source(source)
+    manifest = open_source(source, stored=stored_source(Path(out).expanduser()))
     speaker = Speaker(speak) if speak else None
     transcriber = Transcriber(transcribe, pick_device("cpu" if workers else "auto")) if transcribe else None
     with progress_bar() as bar:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...errors import DataError
 from ..sources.manifest import Manifest
-from . import kinetics, mosei, pretraining, retrieval, tvqa, vcr, vqa
+from . import classification, kinetics, mosei, pretraining, retrieval, tvqa, vcr, vqa, youtube
 
 # Each is recognised by any one of its marks.
 READERS = {
@@ -19,11 +19,17 @@ READERS = {
     "CMU-MOSEI": (("labels/label_file_*.csv", "labels_emotion/label_file_*.csv"), mosei.read),
     "VQA": (("*OpenEnded_mscoco_*_questions.json",), vqa.read_official),
     "TVQA": (tuple(tvqa.TABLES), tvqa.read),
+    "UCF-101": (("ucfTrainTestlist/trainlist01.txt",), classification.read_ucf_101),
+    "ESC-50": (classification.ESC_50.tables, classification.ESC_50.read),
+    "UrbanSound8K": (classification.URBAN_SOUND.tables, classification.URBAN_SOUND.read),
+    "Speech Commands": (("_background_noise_",), classification.read_speech_commands),
+    "AudioSet": (tuple(youtube.AUDIOSET_TABLES), youtube.read_audioset),
+    "VGGSound": ((youtube.VGGSOUND_TABLE,), youtube.read_vggsound),
 }
 
 
 def read(folder: Path) -> Manifest | None:
-    """None if the folder is not one of them."""
+    """Read the folder as the dataset that it looks like; None if it looks like none."""
     for name, (marks, reader) in READERS.items():
         if any(any(folder.glob(mark)) for mark in marks):
             return _read_as(folder, name, reader)

@@ -1,3 +1,6 @@
+"""What the readers of published datasets share."""
+
+import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -6,7 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from ...errors import MediaError
+from ...media.container import Container
 from ..sources.listing import VIDEO_SUFFIXES, files_below
+
+PROBED_FILES = 8
+MAX_EXCESS = 2.0  # seconds by which a clip that is cut already may be longer than its row says
 
 
 def read_json(path: Path, **options: Any) -> Any:
@@ -35,6 +43,15 @@ def videos_by_id(folder: Path, below: str) -> dict[str, str]:
     """Downloads come in mixed formats, so a video is found by its name without the suffix."""
     found = sorted(files_below(folder / below, VIDEO_SUFFIXES)) if (folder / below).is_dir() else []
     return {os.path.splitext(os.path.basename(path))[0]: f"{below}/{path}" for path in found}
+
+
+def are_cut(folder: Path, rows: list[dict[str, Any]]) -> bool:
+    """Tell by their lengths whether files that are named by a video's id alone are just the clips, or whole videos."""
+    for row in [row for row in rows if row.get("start") is not None][:PROBED_FILES]:
+        with contextlib.suppress(MediaError), Container(folder / row["video"]) as file:
+            if file.duration > row["end"] - row["start"] + MAX_EXCESS:
+                return False
+    return True
 
 
 def table_of(rows: list[dict[str, Any]]) -> pa.Table:

@@ -1,6 +1,5 @@
 """Kinetics as it is downloaded: clips named after their YouTube videos, and a table of labels for each split."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
@@ -8,16 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ...errors import MediaError
-from ...media.container import Container
 from ..sources.folders import split_named, warn_left_out
 from ..sources.listing import VIDEO_SUFFIXES, files_below
 from ..sources.manifest import SPLITS
 from ..sources.tables import read_table
-from .common import table_of
-
-PROBED_FILES = 8
-MAX_EXCESS = 2.0  # seconds by which a clip that is cut already may be longer than its row says
+from .common import are_cut, table_of
 
 
 def is_table(path: Path) -> bool:
@@ -55,7 +49,7 @@ def read(folder: Path, tables: list[Path] | None = None) -> pa.Table:
         unlisted += [] if own or tables else [path]
     warn_left_out(folder, unlisted, "in none of its tables")
     table = table_of(rows)
-    return table.drop_columns(["start", "end"]) if "start" in table.column_names and _are_cut(folder, rows) else table
+    return table.drop_columns(["start", "end"]) if "start" in table.column_names and are_cut(folder, rows) else table
 
 
 def _stem(path: str) -> str:
@@ -67,12 +61,3 @@ def _videos(folder: Path) -> list[str]:
     paths = sorted(files_below(folder, VIDEO_SUFFIXES))
     replaced = {_stem(path) for path in paths if path.startswith("replacement")}
     return [path for path in paths if path.startswith("replacement") or _stem(path) not in replaced]
-
-
-def _are_cut(folder: Path, rows: list[dict[str, Any]]) -> bool:
-    """A file named by its id alone may be the whole video or just the clip. Its length tells."""
-    for row in [row for row in rows if "start" in row][:PROBED_FILES]:
-        with contextlib.suppress(MediaError), Container(folder / row["video"]) as file:
-            if file.duration > row["end"] - row["start"] + MAX_EXCESS:
-                return False
-    return True

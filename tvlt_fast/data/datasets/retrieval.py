@@ -61,7 +61,7 @@ def is_places(folder: Path) -> bool:
 
 
 def read_places(folder: Path) -> pa.Table:
-    """The base paths in the files are their makers' own, so images/ and the folder itself stand in for absent ones."""
+    """The base paths in the files are their makers' own, so images/ and the folder itself replace absent ones."""
     rows = []
     for split in ("train", "val"):
         listing = read_json(folder / f"{split}.json")

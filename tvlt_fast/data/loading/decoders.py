@@ -126,7 +126,7 @@ def _samples(manifest: Manifest, settings: ClipSettings, offered: Packing, count
 
 
 def _matching(decoder: dali.DaliDecoder, outcomes: list[_Sample | str]) -> list[_Sample]:
-    """The samples of each codec that DALI decodes as PyAV does. A card may have H.264 and lack AV1."""
+    """The samples of each codec that DALI decodes as PyAV does. A GPU may have H.264 and lack AV1."""
     samples = [outcome for outcome in outcomes if isinstance(outcome, _Sample)]
     if not samples:
         raise dali.Unfit(outcomes[0])

@@ -25,26 +25,30 @@ SMALL_SHM = "/dev/shm is too small (in Docker, pass --shm-size); or lower --work
 
 logger = logging.getLogger("tvlt_fast")
 _starting = threading.Lock()
+_is_our_worker = False  # and not one of the user's own DataLoader, which must never be sent an alarm
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
 def still_alive(pieces: int = 1) -> None:
     """Work that is long by nature calls this before its next `pieces`, so as not to count as hung."""
-    if torch.utils.data.get_worker_info() is not None:
+    if _is_our_worker:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the default ends the process, even inside C code
         signal.alarm(pieces * DECODE_SECONDS)
 
 
 class Workers:
-    """`count` forked processes, which share the parent's memory. With 0, work is done in this process, unguarded."""
+    """`count` forked processes, which share the parent's memory. With 0, work is done in this process, unguarded.
+
+    So it is in a daemonic process, such as a worker of a multiprocessing.Pool, which may not have children.
+    """
 
     def __init__(self, count: int) -> None:
-        self.count = count
+        self.count = 0 if multiprocessing.current_process().daemon else count
         self._suspects: set[int] = set()
         self._banned: set[int] = set()
         with _reporting_limits():
-            self._busy_with = torch.full((count, 2), -1).share_memory_()  # each worker's process id and row
+            self._busy_with = torch.full((self.count, 2), -1).share_memory_()  # each worker's process id and row
 
     @contextlib.contextmanager
     def reading(self, row: int, path: str) -> Iterator[None]:
@@ -117,7 +121,7 @@ class Workers:
             multiprocessing_context="fork" if self.count else None,  # so that the manifest is shared, not copied
             generator=torch.Generator(),  # or it would draw from the global one
             in_order=in_order,
-            worker_init_fn=_ignore_hang_ups,
+            worker_init_fn=_set_up_worker,
         )
         with _sparing_garbage():
             return _unwatched(loader) if self.count else iter(loader)
@@ -148,7 +152,13 @@ class _Work(torch.utils.data.Dataset):
             return number, failure
 
 
-def _ignore_hang_ups(_worker_id: int) -> None:
+def _set_up_worker(_worker_id: int) -> None:
+    global _is_our_worker
+    _is_our_worker = True
+    _ignore_hang_ups()
+
+
+def _ignore_hang_ups() -> None:
     """A stop can reach the parent while it fetches a tensor. The thread that serves it would print a traceback."""
     report = sys.excepthook
 
@@ -183,7 +193,7 @@ def _limit_error(error: Exception) -> DataError:
     cause = str(error).partition("\n")[0]
     if "Too many open files" in cause:
         return DataError("the loader has too many open files; raise `ulimit -n`, or lower --workers")
-    return DataError(f"the loader's workers cannot be run: {cause}. Mend that, or pass --workers 0")
+    return DataError(f"the loader's workers cannot be run: {cause}. Fix that, or pass --workers 0")
 
 
 @contextlib.contextmanager

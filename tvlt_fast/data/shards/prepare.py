@@ -26,6 +26,7 @@ from ..sources.splits import name_below
 from ..sources.tables import ROW
 from . import shard_files, shard_index
 from .shard_folder import ShardFolder, refuse_foreign
+from .source_checksum import source_checksum
 from .speech import Speaker, Transcriber
 from .transcode import ShardLayout, transcode
 
@@ -76,7 +77,7 @@ def prepare(
 
 def _writing_to(out: Path) -> contextlib.AbstractContextManager[None]:
     causes = OSError, av.FFmpegError  # what goes wrong with a source is a MediaError
-    return files.reporting(out, "Once that is mended, the same command carries on", DataError, causes)
+    return files.reporting(out, "Once that is fixed, the same command resumes", DataError, causes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +158,9 @@ class _Writer:
                 entry["captions"] = _as_cells(self.transcriber.cues(partial, still_alive))
             elif not self.speaker:
                 entry |= self._captions(row, segment.start, segment.end)
+            # A bad caption file is tried again in any case, with no new decode.
+            entry["source_has_captions"] = not (self.speaker or self.transcriber or "caption_error" in entry)
+            entry["source_crc32"] = source_checksum(self.manifest, row, entry["source_has_captions"])
         with _writing_to(self.folder.out):
             shard_files.write_record(self.folder.work, member, self.manifest.cells(row), entry)
 
@@ -180,16 +184,16 @@ class _Writer:
         return {"captions": _as_cells([cue.shifted(-start) for cue in within])}
 
     def _retry_captions(self, entries: pa.Table) -> tuple[pa.Table, list[str]]:
-        """Caption files that have been mended since their rows were stored reach the index, with no new decode."""
+        """Caption files that have been fixed since their rows were stored reach the index, with no new decode."""
         failed = np.flatnonzero(entries["caption_error"].is_valid().to_numpy())
         retried = []
         for entry in entries.take(failed).select(["row", "source_start", "shard_seconds"]).to_pylist():
             start = entry["source_start"]
             retried.append(self._captions(entry["row"], start, start + entry["shard_seconds"]))
-        mended = pa.array([entry.get("captions") for entry in retried], CUES)
+        fixed = pa.array([entry.get("captions") for entry in retried], CUES)
         places = np.arange(len(entries))
         places[failed] = len(entries) + np.arange(len(failed))
-        captions = pa.chunked_array([*entries["captions"].chunks, mended]).take(places)
+        captions = pa.chunked_array([*entries["captions"].chunks, fixed]).take(places)
         errors = [entry["caption_error"] for entry in retried if "caption_error" in entry]
         return entries.drop_columns(["captions"]).append_column("captions", captions), list(dict.fromkeys(errors))
 
@@ -199,7 +203,7 @@ class _Writer:
             renamed.get(name, name): self.manifest.table[name].take(entries["row"])
             for name in self.manifest.own_columns
         }
-        places = entries.drop_columns(["member", "key", "row", "caption_error"])
+        places = entries.drop_columns(["member", "key", "row", "caption_error", "source_crc32", "source_has_captions"])
         if pc.all(places["shard_has_picture"].fill_null(True)).as_py():  # so the index of older shards stays as it is
             places = places.drop_columns(["shard_has_picture"])
         return pa.table(columns | {name: places[name] for name in places.column_names})

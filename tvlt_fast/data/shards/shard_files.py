@@ -30,6 +30,8 @@ ENTRIES = pa.schema(
         "source_video": pa.string(),
         "source_start": pa.float64(),
         "source_size": pa.int64(),
+        "source_crc32": pa.uint32(),  # see source_checksum.py
+        "source_has_captions": pa.bool_(),  # whether that covers its caption file
         "video": pa.string(),
         "shard_offset": pa.int64(),
         "shard_size": pa.int64(),

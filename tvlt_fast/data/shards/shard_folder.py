@@ -1,6 +1,7 @@
 """The folder that `prepare` writes: whose it is, what it holds already, and its index."""
 
 import contextlib
+import functools
 import json
 import logging
 import re
@@ -20,6 +21,7 @@ from ..sources.fingerprint import row_keys
 from ..sources.manifest import Manifest
 from ..sources.tables import ROW
 from . import shard_files, shard_index
+from .source_checksum import is_replaced
 
 WORK = ".work"
 WORK_NAME = re.compile(r"\.?\d{9,}\.(mp4|json)(\.partial)?")
@@ -38,13 +40,14 @@ def refuse_foreign(out: Path) -> None:
 
 
 class ShardFolder:
-    """Rows are recognised by their keys, so the source may gain rows, or lose or mend those that were skipped."""
+    """Rows are recognised by their keys, so the source may gain rows, or lose or fix those that were skipped."""
 
     def __init__(self, out: Path, manifest: Manifest, settings: dict[str, Any]) -> None:
         self.out = out
         self.work = out / WORK
         self.manifest = manifest
         self.keys = row_keys(manifest)
+        self._key_order = np.argsort(self.keys)
         self.plan = self._claim(settings)
         self.packed: list[pa.Table] = []  # the entries of each whole shard
         self._has_grown = False
@@ -54,31 +57,50 @@ class ShardFolder:
         """Verify every shard, and unpack the damaged ones. Returns the entries of the rows that wait to be packed."""
         found = list(workers.map(shard_files.read_shard, self._shard_paths()))
         self.with_rows([shard_files.read_waiting(self.work), *(shard.entries for shard in found)])  # they must be ours
-        self.packed = [shard.entries for shard in found if shard.is_whole]
         indexed = self._read_index()
         named = set(pc.unique(indexed["video"]).to_pylist()) if indexed else set()
         missing = named - {shard.path.name for shard in found}
         damaged = [shard for shard in found if not shard.is_whole]
         for shard in damaged:
             if not len(shard.entries) and shard.path.name not in named and shard.path.stat().st_size:
-                raise DataError(f"{shard.path} has none of these rows; move it away, and the same command carries on")
-        if missing or damaged:
+                raise DataError(f"{shard.path} has none of these rows; move it away, and the same command resumes")
+        checked = list(workers.map(self._without_replaced, found))
+        replaced = sum(len(before.entries) - len(after.entries) for before, after in zip(found, checked, strict=True))
+        self.packed = [shard.entries for shard in checked if shard.is_whole]
+        if missing or damaged or replaced:
             self._retire_index()
+        if replaced:
+            logger.warning("The sources of %d rows have been replaced, so they are prepared again", replaced)
         for name in sorted(missing):
             logger.warning("%s is missing, so its rows are prepared again", self.out / name)
         for shard in damaged:
             logger.warning(
                 "%s is damaged, so all but its %d whole rows are prepared again", shard.path, len(shard.entries)
             )
-            shard_files.salvage(shard, self.work)
+        for shard in checked:
+            if not shard.is_whole:
+                shard_files.salvage(shard, self.work)
         waiting = self.with_rows([shard_files.read_waiting(self.work)])
+        waiting = waiting.filter(pc.invert(self._are_replaced(waiting)))
         return waiting.filter(pc.invert(pc.is_in(waiting["row"], self.with_rows(self.packed)["row"])))
+
+    def _without_replaced(self, shard: shard_files.Shard) -> shard_files.Shard:
+        stale = self.with_rows([shard.entries])
+        stale = stale.filter(self._are_replaced(stale))
+        kept = shard.entries.filter(pc.invert(pc.is_in(shard.entries["member"], stale["member"])))
+        return shard_files.Shard(shard.path, kept, shard.is_whole and not len(stale))
+
+    def _are_replaced(self, entries: pa.Table) -> pa.Array:
+        cells = entries.select(["row", "source_size", "source_crc32", "source_has_captions"]).to_pylist()
+        return pa.array([is_replaced(self.manifest, entry) for entry in cells], pa.bool_())
 
     def with_rows(self, parts: list[pa.Table]) -> pa.Table:
         """These entries, each once and in the source's order, with `row` saying where each is in the source now."""
         entries = pa.concat_tables([shard_files.ENTRIES.empty_table(), *parts])
-        rows = pc.index_in(entries["key"], pa.array(self.keys)).cast(pa.int64())
-        if entries["key"].null_count and self._is_version_1_source():
+        keys = entries["key"].fill_null(0).to_numpy()
+        places = self._key_order[np.searchsorted(self.keys, keys, sorter=self._key_order) % len(self.keys)]
+        rows = pa.array(places, mask=(self.keys[places] != keys) | entries["key"].is_null().to_numpy())
+        if entries["key"].null_count and self._is_version_1_source:
             rows = pc.if_else(pc.is_null(entries["key"]), entries["row"], rows)
         if rows.null_count:
             example = entries["source_video"].filter(pc.is_null(rows))[0]
@@ -150,6 +172,7 @@ class ShardFolder:
             self.plan = self._write_plan(self.plan)
         index.unlink(missing_ok=True)
 
+    @functools.cached_property
     def _is_version_1_source(self) -> bool:
         """That version numbered its rows, so the source must still have the same segments in the same order."""
         then = version_1.recognise(self.manifest, self.plan.get("source", ""))

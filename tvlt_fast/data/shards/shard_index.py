@@ -40,6 +40,11 @@ def read_plan(folder: Path) -> dict[str, Any]:
     return plan
 
 
+def stored_source(folder: Path) -> str | None:
+    """The checksum that shards of format version 1 have of their source, for `open_source`."""
+    return read_plan(folder).get("source") if is_prepared(folder) else None
+
+
 def open_shards(folder: Path) -> Manifest:
     read_plan(folder)
     if not (folder / INDEX_FILE).exists():

@@ -7,8 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from ...errors import DataError
-from .listing import ANIMATION_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, files_below
+from .listing import ANIMATION_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from .manifest import SPLITS
 
 MAX_SPLIT_DEPTH = 3
@@ -19,9 +18,11 @@ _SPLIT_FOLDER = re.compile(r"([a-z]+?)[ _-]?(?:set|split|data|videos?|clips|imag
 logger = logging.getLogger("tvlt_fast")
 
 
-def list_folder(folder: Path) -> dict[str, list]:
-    """The columns: video, and split and label where the folders give them."""
-    paths = _media_below(folder)
+def named_by_folders(folder: Path | None, paths: list[str]) -> dict[str, list]:
+    """Give the files the columns video, and split and label where their folders name them.
+
+    Those outside every split's folder are left out, with a warning if their `folder` is given.
+    """
     folders = collections.Counter(map(os.path.dirname, paths))
     parts = {name: name.split("/") if name else [] for name in folders}
     split_of = _splits_by_name({name for own in parts.values() for name in own[:MAX_SPLIT_DEPTH]})
@@ -41,7 +42,7 @@ def list_folder(folder: Path) -> dict[str, list]:
 
 
 def split_named(name: str) -> str | None:
-    """For train, Training, val_256, test-set and the like."""
+    """Give the split of a folder named train, Training, val_256, test-set or the like."""
     found = _SPLIT_FOLDER.fullmatch(name.lower())
     return FOLDER_SPLITS.get(found[1]) if found else None
 
@@ -59,19 +60,17 @@ def _splits_by_name(names: set[str]) -> dict[str, str | None]:
     return splits
 
 
-def warn_left_out(folder: Path, paths: list[str], reason: str) -> None:
-    if paths:
+def warn_left_out(folder: Path | None, paths: list[str], reason: str) -> None:
+    if folder and paths:
         logger.warning("%s: leaving out what is %s: %d files, such as %s", folder, reason, len(paths), paths[0])
 
 
-def _media_below(folder: Path) -> list[str]:
-    """List the folder's videos, or if it has none, its sounds or its images, whichever are more.
+def media_among(found: list[str], folder: Path | None = None) -> list[str]:
+    """Keep the videos, or if there are none, the sounds or the images, whichever are more.
 
     The others are taken for thumbnails, covers and extracted sound tracks. So is an animation with a video's name.
+    If their `folder` is given, a warning names them.
     """
-    found = sorted(files_below(folder, MEDIA_SUFFIXES))
-    if not found:
-        raise DataError(f"{folder} holds no videos, sounds or images ({', '.join(MEDIA_SUFFIXES)})")
     videos = [path for path in found if path.lower().endswith(VIDEO_SUFFIXES)]
     if len(videos) == len(found):
         return found

@@ -1,6 +1,7 @@
-"""Finding the media in a folder."""
+"""Finds the media in a folder, and names them in text that a table can hold."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +21,7 @@ MEDIA_SUFFIXES = VIDEO_SUFFIXES + ANIMATION_SUFFIXES + AUDIO_SUFFIXES + IMAGE_SU
 
 
 def files_below(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
-    """Relative paths. Links are followed, each folder once; hidden files, such as macOS's ._ twins, are not."""
+    """Yield relative paths, `as_text`. Links are followed, each folder once. Hidden files are left out."""
 
     def refuse(error: OSError) -> None:
         raise DataError(f"{error.filename} cannot be listed: {error.strerror}")
@@ -36,4 +37,16 @@ def files_below(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
         prefix = os.path.relpath(parent, folder)
         for name in names:
             if name.lower().endswith(suffixes) and not name.startswith("."):
-                yield name if prefix == "." else f"{prefix}/{name}"
+                yield as_text(name if prefix == "." else f"{prefix}/{name}")
+
+
+def as_text(path: str) -> str:
+    r"""Write the bytes of a file's name that are not UTF-8 as escapes, such as caf\xe9.mp4."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def path_below(root: Path, text: str) -> str:
+    """Undo `as_text`, unless a file has that very name."""
+    if "\\x" in text and not os.path.lexists(root / text):
+        text = re.sub(r"\\x([89a-f][0-9a-f])", lambda escape: os.fsdecode(bytes.fromhex(escape[1])), text)
+    return str(root / text)

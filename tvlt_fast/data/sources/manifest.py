@@ -6,7 +6,7 @@ It stays in Arrow's buffers, which forked workers share, so ten million rows are
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from ...media import captions
 from ...media.captions import Cue
 from ...media.segment import Segment, ShardEntry
 from .cells import decoded
+from .listing import as_text, path_below
 from .tables import ROW, read_table
 from .time_columns import find_time_columns
 
@@ -29,7 +30,8 @@ FILE_COLUMNS = ("video", "image", "audio")  # a table needs one of them
 STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(ShardEntry))
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
 PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_has_picture", "shard_crc32")
-PLACE_COLUMNS += ("folder_frame_rate", "boxes_file", "drawn_boxes")
+PICTURE_COLUMNS = ("folder_frame_rate", "boxes_file", "drawn_boxes")
+PLACE_COLUMNS += PICTURE_COLUMNS
 CUES = pa.list_(
     pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string(), "word_offsets": pa.list_(pa.float64())})
 )
@@ -43,8 +45,16 @@ class Manifest:
     table: pa.Table
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        raw = cls(str(path), path.parent, read_table(path, FILE_COLUMNS))
+    def read(cls, path: Path, aliases: Mapping[str, tuple[str, ...]] | None = None) -> Self:
+        """Read a table. Where it lacks one of the columns in `aliases`, the first of that one's aliases serves."""
+        aliases = dict(aliases or {})
+        table = read_table(path, FILE_COLUMNS + aliases.get("video", ()))
+        if set(FILE_COLUMNS) & set(table.column_names):  # an id or a name beside it is something else
+            aliases.pop("video", None)
+        for ours, theirs in aliases.items():
+            found = next((name for name in (ours, *theirs) if name in table.column_names), None)
+            table = table.rename_columns([ours if name == found else name for name in table.column_names])
+        raw = cls(str(path), path.parent, table)
         return cls.of(raw.name, raw.root, raw._with_start_and_end() if len(raw) else raw.table)
 
     @classmethod
@@ -83,14 +93,15 @@ class Manifest:
 
     def segment(self, row: int) -> Segment:
         video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
-        stored = ShardEntry(*(self.cell(row, column) for column in STORED_COLUMNS)) if self.is_prepared else None
+        if self.is_prepared:  # its frames are painted already, and its other columns are the user's own
+            stored = ShardEntry(*(self.cell(row, column) for column in STORED_COLUMNS))
+            return Segment(str(self.root / video), None, start or 0.0, end, stored)
         boxes_file = self.cell(row, "boxes_file")
         return Segment(
-            str(self.root / video),
-            audio and str(self.root / audio),
+            path_below(self.root, video),
+            audio and path_below(self.root, audio),
             start or 0.0,
             end,
-            stored,
             frame_rate=self.cell(row, "folder_frame_rate"),
             boxes_file=boxes_file and str(self.root / boxes_file),
             drawn_boxes=(boxes_file and self.cell(row, "drawn_boxes")) or (),
@@ -168,6 +179,7 @@ class Manifest:
         """The same value in every row of these columns."""
         table = self.table.drop_columns([name for name in cells if self.has(name)])
         for name, value in cells.items():
+            value = as_text(value) if name == "audio" else value
             table = table.append_column(name, pa.array([value] * len(table)))
         return dataclasses.replace(self, table=table)
 

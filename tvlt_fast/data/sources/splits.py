@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from ...errors import DataError
 from .groups import group_names, row_groups
+from .listing import as_text
 from .manifest import Manifest
 from .tables import tidy_name
 
@@ -36,7 +37,7 @@ def real_names(manifest: Manifest) -> pa.DictionaryArray:
             real = os.path.realpath(real)
             with os.scandir(real) as entries:
                 links.extend(os.fsencode(folder + entry.name) for entry in entries if entry.is_symlink())
-        return _as_utf8(os.path.relpath(real, root))
+        return as_text(os.path.relpath(real, root))
 
     paths = written.dictionary
     real = with_folders(paths, real_folder)
@@ -61,11 +62,7 @@ def with_folders(paths: pa.Array, renamed: Callable[[str], str]) -> pa.Array:
 
 
 def name_below(root: str | os.PathLike, path: str) -> str:
-    return _as_utf8(os.path.relpath(os.path.realpath(path), os.path.realpath(root)))
-
-
-def _as_utf8(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return as_text(os.path.relpath(os.path.realpath(path), os.path.realpath(root)))
 
 
 def assign_splits(

@@ -26,8 +26,15 @@ SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".pq")
 ROW = "#row"  # the column of row numbers, as a spreadsheet would show them
 HEADER_ROWS = 50  # how far down the header may be
 _MEDIA_SUFFIX = "|".join(map(re.escape, MEDIA_SUFFIXES))
-_PATH_AND_LABEL = re.compile(rf'"?((?:[^"\t,;]|, )+?(?:{_MEDIA_SUFFIX}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
-_SEVERAL_CELLS = re.compile(r"[,;\t]|^[-\d.:]+ [-\d.:]+( |$)")
+_QUOTED_PATH = rf'"((?:[^"]|"")+?(?:{_MEDIA_SUFFIX}))"'
+_BARE_PATH = rf'((?:[^"\t,;]|, )+?(?:{_MEDIA_SUFFIX}))'
+_PATH_AND_REST = re.compile(rf"(?:{_QUOTED_PATH}|{_BARE_PATH})(?:\s*?([,;|\t ])\s*(.*))?", re.IGNORECASE)
+_CLASS_NUMBERS = re.compile(r"\d+( +\d+)+")
+_SEVERAL_CELLS = re.compile(r"[,;\t]|^[-\d.:]+ +[-\d.:]+( |$)")
+
+
+class MissingColumn(DataError):
+    """A table has none of the columns by which its rows are known."""
 
 
 def read_table(path: Path, key_columns: tuple[str, ...]) -> pa.Table:
@@ -55,7 +62,7 @@ def read_table(path: Path, key_columns: tuple[str, ...]) -> pa.Table:
         if name:
             columns[name] = _tidy_cells(column)
     if not columns.keys() & key_columns:
-        raise DataError(f"{path} has no column named {' or '.join(key_columns)}; it has {', '.join(columns)}")
+        raise MissingColumn(f"{path} has no column named {' or '.join(key_columns[:3])}; it has {', '.join(columns)}")
     filled = np.logical_or.reduce([pc.is_valid(column).to_numpy() for column in columns.values()])
     table = pa.table(columns | {ROW: numbers})
     return table if filled.all() else table.filter(filled)
@@ -84,24 +91,40 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
 def _lists_paths(path: Path) -> bool:
     """Whether it has no header, and each line is PATH LABEL, as VideoMAE and SlowFast have it."""
     lines = [line[:4096] for _, line in itertools.islice(_filled_lines(path), 2)]
-    return bool(lines) and all(map(_PATH_AND_LABEL.fullmatch, lines))
+    return bool(lines) and all(map(_PATH_AND_REST.fullmatch, lines))
 
 
 def _read_paths_and_labels(path: Path) -> tuple[pa.Table, np.ndarray]:
+    lines = dict(_filled_lines(path))
+    found = [_PATH_AND_REST.fullmatch(line[:4096]) for line in lines.values()]
+    rests = [parts[4] or "" for parts in found if parts]
+    # mmaction2 lists any number of classes. The same number in every row could be times or counts of frames.
+    lists_classes = (
+        all(re.fullmatch(r"[\d ]*", rest) for rest in rests) and len({len(rest.split()) for rest in rests}) > 1
+    )
     videos = []
     labels = []
-    numbers = []
-    for number, line in _filled_lines(path):
-        found = _PATH_AND_LABEL.fullmatch(line[:4096])
-        if not found or _SEVERAL_CELLS.search(found[2] or ""):
+    for (number, line), parts in zip(lines.items(), found, strict=True):
+        label = parts and _one_cell(parts[4] or "", parts[3] or ",", lists_classes)
+        if parts is None or label is None:
             raise DataError(
-                f"{path}, row {number}: {line[:200]!r} is not a video's path and one label; "
-                "for other columns, add a header such as video,start,end,label"
+                f"{path}, row {number}: {line[:200]!r} is not a video's path and one label. Put quotes around a label "
+                "that has a comma, and | between several; for other columns, add a header such as video,start,end,label"
             )
-        videos.append(found[1])
-        labels.append(found[2])
-        numbers.append(number)
-    return pa.table({"video": videos} | ({"label": labels} if any(labels) else {})), np.array(numbers)
+        videos.append(parts[2] or parts[1].replace('""', '"'))
+        labels.append(label or None)
+    return pa.table({"video": videos} | ({"label": labels} if any(labels) else {})), np.array(list(lines))
+
+
+def _one_cell(rest: str, delimiter: str, lists_classes: bool) -> str | None:
+    """Read what follows a path by CSV's rules. None if it is more than one cell."""
+    if lists_classes and _CLASS_NUMBERS.fullmatch(rest):
+        return "|".join(rest.split())
+    rest = rest.strip(",;\t ")  # a spreadsheet adds empty cells
+    if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', rest):
+        return quoted[1].replace('""', '"')
+    is_several = _SEVERAL_CELLS.search(rest) if delimiter in " ," else delimiter in rest
+    return None if is_several or rest.startswith('"') else rest
 
 
 def _read_json_lines(path: Path) -> tuple[pa.Table, np.ndarray]:
@@ -149,8 +172,8 @@ def _find_header(path: Path, key_columns: tuple[str, ...]) -> tuple[int, str, li
         if set(map(tidy_name, names)) & set(key_columns)
     ]
     if not found:
-        wanted = " or ".join(key_columns)
-        raise DataError(f"{path} has no column named {wanted} in its first {HEADER_ROWS} rows")
+        wanted = " or ".join(key_columns[:3])
+        raise MissingColumn(f"{path} has no column named {wanted} in its first {HEADER_ROWS} rows")
     return max(found, key=lambda header: sum(map(bool, header[2])))
 
 

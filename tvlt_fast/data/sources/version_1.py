@@ -1,4 +1,4 @@
-"""Recognising the data of a run or of shards in format version 1, which stored only one checksum of it.
+"""Recognises the data of a run or of shards in format version 1 (release 0.1.0), which stored only one checksum of it.
 
 The checksum was of the table as that version read it, so this file keeps that reading. It must never change.
 """
@@ -6,7 +6,6 @@ The checksum was of the table as that version read it, so this file keeps that r
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,9 @@ import pyarrow.compute as pc
 
 from ...errors import DataError
 from ..shards import shard_index
+from .fingerprint import fingerprint, row_keys
 from .listing import files_below
-from .manifest import Manifest
+from .manifest import PICTURE_COLUMNS, Manifest
 from .tables import ROW, read_table
 
 VIDEO_SUFFIXES = (
@@ -30,23 +30,28 @@ TIDIED_COLUMNS = ("audio", "start", "end", "split", "captions")
 
 
 def recognise(manifest: Manifest, checksum: str) -> Manifest | None:
-    """The rows as version 1 read them, if this is the data that had that checksum."""
-    with contextlib.suppress(DataError, pa.ArrowException, UnicodeError):
-        for table in _readings(manifest):
-            if _checksum(table) == checksum:
-                return Manifest(manifest.name, manifest.root, table)
+    """Give the rows as version 1 read them, if this is the data that had that checksum."""
+    with contextlib.suppress(DataError, pa.ArrowException):
+        if _checksum(manifest.table) == checksum:
+            return manifest
+        if manifest.is_prepared:
+            table = shard_index.read_index(manifest.root / shard_index.VERSION_1_INDEX_FILE).table
+            return Manifest(manifest.name, manifest.root, table) if _checksum(table) == checksum else None
+    return None if manifest.is_prepared else read_if_stored(Path(manifest.name), checksum)
+
+
+def read_if_stored(source: Path, checksum: str) -> Manifest | None:
+    """Read a folder or a table as version 1 did, if that gives this checksum: its own, or ours once it is resumed."""
+    with contextlib.suppress(DataError, pa.ArrowException):
+        table = _list_folder(source) if source.is_dir() else _read_file(source)
+        # These columns meant nothing then.
+        names = [f"own_{name}" if name in PICTURE_COLUMNS else name for name in table.column_names]
+        then = Manifest(
+            str(source), (source if source.is_dir() else source.parent).absolute(), table.rename_columns(names)
+        )
+        if checksum.startswith(f"{len(table)} rows") and checksum in (_checksum(table), fingerprint(row_keys(then))):
+            return then
     return None
-
-
-def _readings(manifest: Manifest) -> Iterator[pa.Table]:
-    yield manifest.table
-    source = Path(manifest.name)
-    if manifest.is_prepared:
-        yield shard_index.read_index(manifest.root / shard_index.VERSION_1_INDEX_FILE).table
-    elif source.is_dir():
-        yield _list_folder(source)
-    else:
-        yield _read_file(source, manifest)
 
 
 def _list_folder(folder: Path) -> pa.Table:
@@ -61,14 +66,13 @@ def _list_folder(folder: Path) -> pa.Table:
     return table.append_column("label", pa.array(labels)) if any(labels) else table
 
 
-def _read_file(path: Path, today: Manifest) -> pa.Table:
-    """The file's own cells, but for the paths, times and splits, which are tidied as they were."""
+def _read_file(path: Path) -> pa.Table:
+    """Keep the file's own cells, but for the paths, times and splits, which are tidied as they were."""
     table = read_table(path, ("video", "image"))
+    known = [name for name in table.column_names if name in ("video", "image", ROW, *TIDIED_COLUMNS)]
+    tidied = Manifest.of(str(path), path.parent, table.select(known)).table
     columns = {name: table[name] for name in table.column_names if name != "image"}
-    for name in ("video", *TIDIED_COLUMNS):
-        if today.has(name) and (name == "video" or name in columns):
-            columns[name] = today.table[name]
-    return pa.table(columns)
+    return pa.table(columns | {name: tidied[name] for name in tidied.column_names})
 
 
 def _checksum(table: pa.Table) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -25,7 +25,7 @@ from ..inputs import classifier_logits, language_of, own_patches, planner_for
 from ..masks import drop_modalities, drop_patches
 from ..task import Answer, Evaluation, Objective, Task, TaskSpec
 from . import class_metrics
-from .labels import LabelIndex, distinct_labels, label_key, label_name, read_labels
+from .labels import LabelIndex, distinct_labels, label_key, label_name, read_labels, refuse_packed_labels
 from .scheme import (
     BadLabel,
     LabelScheme,
@@ -192,7 +192,7 @@ def _names(cells: Cells) -> list[str]:
         items = label_name(items).split("|")
     if any(isinstance(item, list | dict) for item in items) or isinstance(label, dict):
         raise BadLabel(f"label {label!r} must be a name or a list of names")
-    if len(set(items)) < len(items) and set(items) <= {0, 1}:
+    if len(set(items)) < len(items) and set(items) <= {0, 1, "0", "1"}:
         raise BadLabel(f"label {label!r} has a flag for each class; list the names or numbers of those that apply")
     names = (label_name(item).strip() for item in items if item is not None)
     return [name for name in names if name]
@@ -228,19 +228,34 @@ def fields_from(settings: ClassifySettings, rows: Iterable[Cells]) -> dict[str, 
             lengths.add(len(numbers))
         elif len(classes_of(cells)) > 1 or (isinstance(label, list) and len(label) > 1):
             return {"multi_label": True}
-    return {"multi_label": not (lengths <= {1} or lengths == {2})}
+    are_single = lengths <= {1}
+    are_ranges = lengths == {2}
+    return {"multi_label": not (are_single or are_ranges)}
 
 
 def labels_of(settings: ClassifySettings, rows: Iterable[Cells]) -> list[str]:
     if settings.labels_file:
         return read_labels(settings.labels_file)
 
-    def names() -> Iterator[str]:
-        for cells in rows:
-            with contextlib.suppress(BadLabel):  # `check_rows` names the row
-                yield from _names(cells) if settings.multi_label else [_name(cells)]
-
-    labels = distinct_labels(names())
+    counts: collections.Counter[str] = collections.Counter()
+    sizes = set()
+    first_problem = None
+    for cells in rows:
+        try:
+            names = _names(cells) if settings.multi_label else [_name(cells)]
+        except BadLabel as error:  # `check_rows` names the row, if the others give enough classes to get that far
+            first_problem = first_problem or (None if isinstance(error, Unlabelled) else error)
+            continue
+        counts.update(names)
+        sizes.add(len(set(names)))
+    labels = distinct_labels(counts)
+    refuse_packed_labels(labels)
+    if first_problem and len(labels) < 2:
+        raise DataError(str(first_problem))
+    if set(map(label_key, labels)) == {"0", "1"} and sizes == {2}:
+        raise DataError(
+            "every label lists 0 and 1, so they are flags; list the names or numbers of the classes instead"
+        )
     if len(labels) < 2:
         raise DataError(
             f"classify needs two classes or more, by name, in a column named label or as folders; found {labels}"

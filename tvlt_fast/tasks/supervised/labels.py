@@ -10,7 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...errors import SettingError
+from ...errors import DataError, SettingError
+
+_NUMBER = r"(?:-?\d+(?:\.\d*)?(?:e-?\d+)?|true|false)"
+_VECTOR = re.compile(rf"(?:array|tensor)?[(\[{{ ]*{_NUMBER}(?:(?:, ?|[ |]){_NUMBER})+[)\]}} ]*")
+_HOW_TO_LIST = "put | between a clip's classes, as in dog|rain. If it is the name of one class, list it in labels_file"
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -48,10 +52,41 @@ def distinct_labels(names: Iterable[str]) -> list[str]:
     return sorted(same[0] for same in spellings.values())
 
 
+def refuse_packed_labels(labels: list[str]) -> None:
+    """Raise if a name looks like several classes in one cell, of which each combination would become a class."""
+    keys = list(map(label_key, labels))
+    parts = [re.split(" " if re.fullmatch(r"[\d ]+", key) else r" ?[,;] ?", key) for key in keys]
+    alone = {own[0] for own in parts if len(own) == 1}
+    uses = collections.Counter(part for own in parts for part in set(own))
+    vectors = [_numbers_in(key) for key in keys]
+    are_all_flags = all(vector and min(vector) >= 0 and max(vector) <= 1 for vector in vectors)
+    for label, key, own, vector in zip(labels, keys, parts, vectors, strict=True):
+        is_flags = len(vector) > 2 and set(vector) <= {0, 1}
+        if is_flags or are_all_flags or key.startswith(("{'", '{"')):
+            raise DataError(f"label {label!r} has a flag or a score for each class; name them, and {_HOW_TO_LIST}")
+        is_range = len(vector) == 2 and "," in key  # such as [0, 10], or the decimal 1,5
+        is_unspaced = not vector and not re.search(r"[,;] ", key)  # as "rain, heavy" is not
+        are_classes = set(own) <= alone or (is_unspaced and any(uses[part] > 1 for part in own))
+        is_list = len(vector) > 2 or (vector and not is_range and not key[0].isdigit())
+        if is_list or (len(own) > 1 and are_classes):
+            raise DataError(f"label {label!r} looks like several classes; {_HOW_TO_LIST}")
+
+
+def _numbers_in(key: str) -> list[float]:
+    """Read two or more numbers as Python, NumPy or PyTorch print them. Any other name has none."""
+    if not _VECTOR.fullmatch(key):
+        return []
+    return [float({"true": 1, "false": 0}.get(number, number)) for number in re.findall(_NUMBER, key)]
+
+
 def read_labels(path: str) -> list[str]:
     """From JSON: a list, each label's index, each index's label, or a Hugging Face config.json that holds one."""
     try:
-        labels = _in_order(json.loads(Path(path).read_bytes()))
+        stored = _in_order(json.loads(Path(path).read_bytes()))
+        for index, label in enumerate(stored):
+            if label is None or label != label or not str(label).strip():
+                raise ValueError(f"label {index} is {json.dumps(label)}; give every class a name")
+        labels = list(map(str, stored))
         if not labels:
             raise ValueError("it lists no label")
         if len(set(labels)) < len(labels):
@@ -61,11 +96,11 @@ def read_labels(path: str) -> list[str]:
     return labels
 
 
-def _in_order(stored: Any) -> list[str]:
+def _in_order(stored: Any) -> list[Any]:
     if isinstance(stored, dict):
         stored = next((stored[key] for key in ("id2label", "label2id") if isinstance(stored.get(key), dict)), stored)
     if isinstance(stored, list) and not any(isinstance(label, list | dict) for label in stored):
-        return [str(label) for label in stored]
+        return stored
     if not isinstance(stored, dict) or any(isinstance(value, list | dict) for value in stored.values()):
         raise ValueError("it must be a list of labels, or map labels to indices or indices to labels")
     indices = [str(index) for index in range(len(stored))]
@@ -74,5 +109,5 @@ def _in_order(stored: Any) -> list[str]:
     is_by_label = all(isinstance(index, int) for index in stored.values())
     for by_index in (by_value, stored) if is_by_label else (stored, by_value):
         if by_index.keys() == set(indices):
-            return [str(by_index[index]) for index in indices]
+            return [by_index[index] for index in indices]
     raise ValueError("each index from 0 up must occur once")
