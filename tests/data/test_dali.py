@@ -77,7 +77,8 @@ def test_reordered_frames_have_the_numbers_that_dali_is_asked_for(videos, name, 
     packed, expected = both_ways(videos / f"{name}.mp4", times)
     with av.open(io.BytesIO(packed.video)) as file:
         frames = list(file.decode(video=0))
-    steady = [0.04 * number + frames[0].time for number in range(len(frames))]
+    period = 410 / 10_240  # 0.04 s, in whole ticks of these videos' clock
+    steady = [period * number + frames[0].time for number in range(len(frames))]
     assert [frame.time for frame in frames] == pytest.approx(steady, abs=2e-3)
     wide = np.stack([frames[number].to_ndarray(format="rgb24", width=298, height=224) for number in packed.numbers])
     found = numbers_of(wide[:, :, 37:261].transpose(0, 3, 1, 2))
@@ -183,7 +184,7 @@ def test_a_vp9_frame_that_pyav_refuses_is_skipped_under_dali_too(tmp_path):
     for name in ("a", "b"):
         write_video(tmp_path / f"{name}.mp4", 1, draw=textured, **VP9)
     with_damaged_frame(tmp_path / "b.mp4", 1, 0, 1)
-    (batch,) = batches(tmp_path, 2, training=False, shuffled=False, decoder=decoders.Packing(("vp9",)))
+    (batch,) = batches(tmp_path, 2, training=False, shuffled=False, decoder=decoders.DaliCodecs(("vp9",)))
     assert ([clip.row for clip in batch.clips], [path for path, _ in batch.skipped]) == ([0], [str(tmp_path / "b.mp4")])
 
 
@@ -201,7 +202,7 @@ def test_dali_decodes_the_next_batches_while_the_trainer_has_this_one(mixed, mon
         return decoded
 
     monkeypatch.setattr(dali.DaliDecoder, "frames", watched)
-    stream = batches(mixed, 40, decoder=decoders.Packing(("vp9",)))
+    stream = batches(mixed, 40, decoder=decoders.DaliCodecs(("vp9",)))
     next(stream)
     assert third_is_decoded.wait(60)
     stream.close()

@@ -11,7 +11,7 @@ from tests.media.support import numbers_of, picture, sweep, write_video
 from tests.tasks.support import as_json, train, write_manifest
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.loading.dataset import ClipDataset
-from tvlt_fast.data.loading.decoders import Packing
+from tvlt_fast.data.loading.decoders import DaliCodecs
 from tvlt_fast.data.loading.row_decoder import open_row
 from tvlt_fast.data.loading.survey import survey
 from tvlt_fast.data.shards.prepare import prepare
@@ -211,7 +211,7 @@ def test_a_manifest_takes_folders_and_boxes_too(tmp_path):
         assert [region.name for region in video.regions] == ["a dog"]
         for segment, reason in ((frames, "images"), (video, "paint")):
             with pytest.raises(dali.Unfit, match=reason):
-                Packing(("h264", "mjpeg")).pack(segment, [0.0], SQUARE)
+                DaliCodecs(("h264", "mjpeg")).pack(segment, [0.0], SQUARE)
     for rate in ("0", "-3", "fast"):
         with pytest.raises(DataError, match=r"folder_frame_rate .* must be a number"):
             open_source(write_manifest(tmp_path / "m.csv", [{"video": "clip", "folder_frame_rate": rate}]))

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import PIL.Image
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -68,7 +70,7 @@ def test_a_version_1_run_knows_a_folder_that_is_now_read_differently(tmp_path):
     assert "Resuming from step 1" in cli(*arguments).stderr
     assert "Resuming from step 2" in cli(*arguments, "--steps", 3).stderr
     scores = as_json("eval", tmp_path / "run", "--data", videos)
-    assert (scores["split"], scores["training_rows"]) == ("test", 1)  # that version took it for a class
+    assert (scores["split"], scores["training_rows"]) == ("train", 3)  # that version took test/ for a class
 
 
 def test_a_version_1_run_knows_a_table_that_is_now_read_differently_and_no_other(tmp_path):
@@ -79,6 +81,39 @@ def test_a_version_1_run_knows_a_table_that_is_now_read_differently_and_no_other
     assert "no record of each row" in cli(*arguments, status=1).stderr
     table.write_text(text)
     assert "Resuming from step 1" in cli(*arguments).stderr
+
+
+@pytest.mark.parametrize("column", ["start_time", "start_frame", "boxes_file", "folder_frame_rate"])
+def test_a_version_1_run_resumes_on_whole_files_whatever_its_columns_mean_now(tmp_path, column):
+    table = write_videos(tmp_path, "a.mp4", "b.mp4") / "m.csv"
+    table.write_text(f"video,{column}\na.mp4,0.9\nb.mp4,0.9\n")
+    cells = b"0.9\n0.9\n" + b"a.mp4\nb.mp4\n"  # by the names of their columns
+    arguments = copy_of(RUN, tmp_path, f"2 rows, checksum {zlib.crc32(cells):08x}")
+    plain = write_videos(tmp_path / "plain/videos", "a.mp4", "b.mp4")
+    plain_arguments = copy_of(RUN, plain.parent)
+    for steps in (2, 3):  # the second time, the run is in today's format
+        cli(*arguments, "--data", table, "--steps", steps)
+        cli(*plain_arguments, "--data", plain, "--steps", steps)
+    assert losses(tmp_path / "run") == losses(plain.parent / "run")
+
+
+def test_version_1_shards_with_columns_that_have_a_meaning_now_open(tmp_path):
+    shards = shutil.copytree(STORED / "shards-1", tmp_path / "shards")
+    index = pyarrow.parquet.read_table(shards / "index.parquet")
+    for name in ("boxes_file", "folder_frame_rate"):
+        index = index.append_column(name, [["mine", "too"]])
+    pyarrow.parquet.write_table(index, shards / "index.parquet")
+    (batch,) = batches(shards, 2, training=False, settings=ClipSettings(1, 4410))
+    assert sorted(numbers_of(frames)[0] for frames in batch.video) == [0, 9]
+
+
+def test_a_version_2_run_on_a_folder_whose_tables_it_did_not_read_keeps_its_rows(tmp_path):
+    videos = write_videos(tmp_path / "videos", "a.mp4", "b.mp4", "c.mp4", "d.mp4")
+    (videos / "test.csv").write_text("video,label\na.mp4,cat\n")
+    said = cli(*copy_of(STORED / "run-2", tmp_path), "--data", videos, "--steps", 2).stderr
+    assert "2 rows to train on and 2 held out" in said
+    assert [row["video"] for row in metrics(tmp_path / "run", "held_out.jsonl")] == ["c.mp4", "d.mp4"]
+    assert as_json("eval", tmp_path / "run", "--data", videos)["split"] != "test"
 
 
 def test_a_version_1_run_keeps_its_hold_out(tmp_path):

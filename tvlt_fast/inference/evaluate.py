@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from ..data.sources.manifest import Manifest
-from ..data.sources.source import open_source
 from ..errors import DataError
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
@@ -60,7 +59,7 @@ def evaluate(run: Weights, data: Source, split: str | None = None, **overrides: 
     loaded = load(run, overrides)
     task = loaded.task
     origin = task.model.origin
-    chosen = choose_rows(origin and origin.path, open_source(data), split)
+    chosen = choose_rows(origin and origin.path, data, split)
     rows = chosen.rows
     check_labels(task, rows, training=False)
     with init_distributed(loaded.device.type) as ranks:

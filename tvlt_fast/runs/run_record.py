@@ -1,10 +1,12 @@
 """Reading run.json, and through it the rows that a run trained on."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from ..data.sources.manifest import Manifest
+from ..data.sources.source import open_source
 from ..errors import RunError
 from .row_record import RowRecord
 
@@ -22,6 +24,12 @@ def read_record(run: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return record if is_ours else None
+
+
+def open_data_of(run: Path | None, source: str | os.PathLike) -> Manifest:
+    """Open a source. If it is the run's own data, it is read by the rules of the release that began the run."""
+    record = read_record(run) if run else None
+    return open_source(source, stored=record["data"] if record else None)
 
 
 def known_rows(run: Path, manifest: Manifest) -> RowRecord | None:

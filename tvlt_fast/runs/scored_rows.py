@@ -12,7 +12,7 @@ from ..data.sources.manifest import Manifest
 from ..errors import DataError
 from ..models.weights import storage
 from .row_record import RowRecord, identify_videos, shares_video_with
-from .run_record import known_rows
+from .run_record import known_rows, open_data_of
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -36,9 +36,11 @@ class ScoredRows:
             logger.info("Scored the %d rows of the %s split", count, self.split)
 
 
-def choose_rows(source: str | None, manifest: Manifest, split: str | None) -> ScoredRows:
+def choose_rows(weights: str | None, data: str | os.PathLike, split: str | None) -> ScoredRows:
     """Choose `split`, by default test or else val. Data without a `split` column has the run's, if it is its own."""
-    record = known_rows(_run_of(Path(source)), manifest) if source else None
+    run = _run_of(Path(weights)) if weights else None
+    manifest = open_data_of(run, data)
+    record = known_rows(run, manifest) if run else None
     rows = manifest
     if split != "all" and manifest.has("split"):
         split, rows = splits.rows_of_split(manifest, split)

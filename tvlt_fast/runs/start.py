@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import files
-from ..data.loading.decoders import Packing, choose_decoder
+from ..data.loading.decoders import DaliCodecs, choose_decoder
 from ..data.sources import fingerprint, splits
 from ..data.sources.groups import group_names
 from ..data.sources.manifest import Manifest
@@ -52,7 +52,7 @@ class RunStarter:
         self._manifest = manifest
         self._rows_are_stored = False
         self._validation_set = 0
-        self._decoder = Packing()
+        self._decoder = DaliCodecs()
 
     def find_start(self, ranks: Ranks, accept_changed_data: bool) -> Start:
         record = read_record(self.run)
@@ -68,12 +68,12 @@ class RunStarter:
         self._recipe = defaults.for_new_run(self._recipe, self._count_training_rows(), cells, ranks.world_size)
         return self._start()
 
-    def choose_decoder(self, rows: Manifest, ranks: Ranks) -> Packing:
+    def choose_decoder(self, rows: Manifest, ranks: Ranks) -> DaliCodecs:
         """Keep a resumed run's decoder, as the decoders round differently, unless it is asked for another."""
         settings = self._recipe.training
         record = read_record(self.run) or {}
         if "dali" in record and record["recipe"]["decoder"] == settings.decoder and storage.checkpoints_of(self.run):
-            self._decoder = Packing(tuple(record["dali"]["codecs"]), record["dali"]["bt709"])
+            self._decoder = DaliCodecs(tuple(record["dali"]["codecs"]), record["dali"]["bt709"])
         else:
             workers = ranks.loader_workers(settings.workers)
             self._decoder = choose_decoder(settings.decoder, rows, self._recipe.clips, ranks.device, workers)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..data.loading.decoders import Packing
+from ..data.loading.decoders import DaliCodecs
 from ..data.loading.loader import load_batches
 from ..data.loading.sampling import share_out
 from ..data.sources.manifest import Manifest
@@ -40,7 +40,13 @@ class Stream:
 
 class Feed:
     def __init__(
-        self, task: Task, recipe: Recipe, rows: Manifest, ranks: Ranks, first_step: int, decoder: str | Packing = "pyav"
+        self,
+        task: Task,
+        recipe: Recipe,
+        rows: Manifest,
+        ranks: Ranks,
+        first_step: int,
+        decoder: str | DaliCodecs = "pyav",
     ) -> None:
         self.rows = rows
         self._task = task

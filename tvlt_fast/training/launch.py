@@ -17,7 +17,6 @@ from torch import nn
 from .. import files
 from ..data.shards.shard_index import check_serves
 from ..data.sources.manifest import Manifest
-from ..data.sources.source import open_source
 from ..errors import DataError, OutOfMemory, RunError, SettingError
 from ..inference.evaluate import Scores
 from ..inference.loading import model_within
@@ -31,6 +30,7 @@ from ..recipes.registry import register_model
 from ..runs import checkpoints, run_folder
 from ..runs.logs import METRICS_FILE
 from ..runs.row_record import refuse_unequal_data
+from ..runs.run_record import open_data_of
 from ..runs.start import RunStarter, Start
 from ..runs.writer import RunWriter
 from ..tasks import TASKS, Task
@@ -98,7 +98,7 @@ def run_recipe(
         ranks = held.enter_context(init_distributed(recipe.training.device))
         held.enter_context(process.borrowed_for(ranks.device))
         held.enter_context(_explaining_lack_of_memory())
-        manifest = open_source(data)
+        manifest = open_data_of(run, data)
         check_serves(manifest, recipe.clips)
         refuse_unequal_data(manifest, ranks)
         starter = RunStarter(run, recipe, manifest)

@@ -17,7 +17,7 @@ from ...batch import Batch, ClipSettings
 from ...media import dali
 from ...media.segment import OpenSegment
 from ..sources.manifest import Manifest
-from .decoders import Packing, canvas_of, choose_decoder, reason_of
+from .decoders import DaliCodecs, canvas_of, choose_decoder, reason_of
 from .jobs import JobResult, run_job
 from .row_decoder import RowDecoder
 from .workers import Workers
@@ -31,8 +31,8 @@ logger = logging.getLogger("tvlt_fast")
 class _Attempts:
     """Says once why files go to PyAV, and gives DALI up if it refuses too many."""
 
-    def __init__(self, packing: Packing) -> None:
-        self.packing = packing
+    def __init__(self, for_dali: DaliCodecs) -> None:
+        self.for_dali = for_dali
         self._count = 0
         self._refusals = 0
         self._warn_once = functools.cache(logger.warning)
@@ -45,15 +45,15 @@ class _Attempts:
         if self._refusals == 1:
             self._unfit(reason_of(error))
         if self._refusals > TOLERATED_REFUSALS[0] + TOLERATED_REFUSALS[1] * self._count:
-            self.packing = Packing()
+            self.for_dali = DaliCodecs()
             self._warn_once("Decoding with PyAV from now on: DALI has refused too many files")
 
 
 class DaliPrefetcher(_Attempts):
     """Decodes what the workers left encoded, on a thread and a CUDA stream of its own."""
 
-    def __init__(self, packing: Packing, rows: RowDecoder, seed: int, device: torch.device) -> None:
-        super().__init__(packing)
+    def __init__(self, for_dali: DaliCodecs, rows: RowDecoder, seed: int, device: torch.device) -> None:
+        super().__init__(for_dali)
         self._rows = rows
         self._seed = seed
         self._device = device
@@ -61,7 +61,7 @@ class DaliPrefetcher(_Attempts):
             self._decoder = dali.DaliDecoder(device, canvas_of(rows.settings))
         except (ImportError, RuntimeError) as error:  # the choice may have been made on another machine
             logger.warning("Decoding with PyAV: %s", reason_of(error))
-            self.packing = Packing()
+            self.for_dali = DaliCodecs()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def batches(self, reads: Iterator[JobResult]) -> Iterator[Batch]:
@@ -118,10 +118,10 @@ class ShardDecoder(_Attempts):
         super().__init__(choose_decoder(asked, manifest, settings, self._device(0), workers, forked=True))
 
     def frames(self, segment: OpenSegment, times: list[float]) -> np.ndarray:
-        if self.packing:
+        if self.for_dali:
             self._count += 1
             try:
-                packed = self.packing.pack(segment, times, self._canvas)
+                packed = self.for_dali.pack(segment, times, self._canvas)
                 return self._decoder.frames([packed])[0].numpy()
             except dali.Unfit as error:
                 self._unfit(str(error))

@@ -27,7 +27,7 @@ def canvas_of(settings: ClipSettings) -> Canvas:
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
+class DaliCodecs:
     """Which videos are left encoded, for DALI. With no codecs, PyAV decodes them all."""
 
     codecs: tuple[str, ...] = ()
@@ -59,17 +59,17 @@ class _Sample:
 
 def choose_decoder(
     asked: str, manifest: Manifest, settings: ClipSettings, device: torch.device, workers: int, forked: bool = False
-) -> Packing:
+) -> DaliCodecs:
     """Logs the reason if it is PyAV after all. "dali" is "auto" without the race, and with BT.709 video too.
 
     With `forked`, this process never touches the GPU, so that those which it forks later still can.
     """
     if asked == "pyav" or manifest.is_prepared or (asked == "auto" and device.type != "cuda"):
-        return Packing()
-    offered = Packing(dali.GPU_CODECS if device.type == "cuda" else dali.CPU_CODECS, bt709=asked == "dali")
+        return DaliCodecs()
+    offered = DaliCodecs(dali.GPU_CODECS if device.type == "cuda" else dali.CPU_CODECS, bt709=asked == "dali")
     outcomes = _samples(manifest, settings, offered, workers)
 
-    def compare(_job: None) -> Packing:
+    def compare(_job: None) -> DaliCodecs:
         try:
             decoder = dali.DaliDecoder(device, canvas_of(settings), to_host=forked)
             samples = _matching(decoder, outcomes)
@@ -81,13 +81,13 @@ def choose_decoder(
                 raise dali.Unfit(f"DALI runs at {speed:.2f} times the speed of {workers} PyAV workers")
         except (ImportError, RuntimeError, dali.Unfit) as error:
             logger.warning("Decoding with PyAV: %s", reason_of(error))
-            return Packing()
+            return DaliCodecs()
         codecs = tuple(sorted({sample.codec for sample in samples}))
         logger.info("Decoding %s with DALI, at %.2f times PyAV's speed", " and ".join(codecs), speed)
         return dataclasses.replace(offered, codecs=codecs)
 
-    (packing,) = Workers(1 if forked and workers else 0).map(compare, [None])
-    return packing
+    (for_dali,) = Workers(1 if forked and workers else 0).map(compare, [None])
+    return for_dali
 
 
 def reason_of(error: Exception) -> str:
@@ -100,7 +100,7 @@ def reason_of(error: Exception) -> str:
     return f"DALI failed: {' '.join(cause.partition('Stacktrace')[0].split())[:300]}"
 
 
-def _samples(manifest: Manifest, settings: ClipSettings, offered: Packing, count: int) -> list[_Sample | str]:
+def _samples(manifest: Manifest, settings: ClipSettings, offered: DaliCodecs, count: int) -> list[_Sample | str]:
     """For a few rows: a sample, or why there is none."""
     workers = Workers(min(count, PROBED_ROWS))
     canvas = canvas_of(settings)

@@ -10,7 +10,7 @@ from ...errors import DataError, MediaError
 from ...media import dali
 from ...media.speech import speech_spans
 from .batching import stack_clips
-from .decoders import Packing
+from .decoders import DaliCodecs
 from .row_decoder import Decoded, RowDecoder
 from .sampling import Job, partner_position, position_random
 
@@ -28,12 +28,12 @@ class JobResult:
         return dataclasses.replace(self, batch=self.batch.pin_memory())
 
 
-def run_job(decoder: RowDecoder, seed: int, job: Job, packing: Packing | None = None) -> JobResult:
+def run_job(decoder: RowDecoder, seed: int, job: Job, for_dali: DaliCodecs | None = None) -> JobResult:
     skipped: list[tuple[str, str]] = []
     decoded = {}
     for position, row in job.rows.items():
         is_own = position in job.positions  # a borrowed partner's failures are reported by its own batch
-        clip = draw_clip(decoder, position_random(seed, position), row, skipped if is_own else [], packing)
+        clip = draw_clip(decoder, position_random(seed, position), row, skipped if is_own else [], for_dali)
         if clip:
             decoded[position] = clip
     places = {position: place for place, position in enumerate(decoded)}  # the job's own clips come first
@@ -50,7 +50,7 @@ def draw_clip(
     random: np.random.Generator,
     row: int,
     skipped: list[tuple[str, str]],
-    packing: Packing | None = None,
+    for_dali: DaliCodecs | None = None,
 ) -> Decoded | None:
     """Decode one window of a row, and add each file that fails to `skipped`.
 
@@ -65,7 +65,7 @@ def draw_clip(
         finds_speech = random.random() < decoder.settings.speech_probability
         seed = int(random.integers(2**63))
         try:
-            clip = decoder.one_window(row, place if decoder.training else 0.5, seed, packing)
+            clip = decoder.one_window(row, place if decoder.training else 0.5, seed, for_dali)
             return _with_speech(clip, decoder.settings.sample_rate) if finds_speech else clip
         except MediaError as error:
             skipped.append((error.path, error.reason))

@@ -9,7 +9,7 @@ from ...batch import SOUND, Batch, ClipSettings, Needs
 from ..shards.shard_index import check_serves
 from ..sources.manifest import Manifest
 from .dali_frames import DaliPrefetcher
-from .decoders import Packing, choose_decoder
+from .decoders import DaliCodecs, choose_decoder
 from .jobs import run_job
 from .row_decoder import RowDecoder
 from .sampling import make_jobs
@@ -29,7 +29,7 @@ def load_batches(
     workers: int,
     device: torch.device,
     shuffled: bool = True,
-    decoder: str | Packing = "pyav",
+    decoder: str | DaliCodecs = "pyav",
     headers_only: bool = False,
     cache_bytes: int = CACHE_BYTES,
 ) -> Generator[Batch, None, None]:
@@ -39,13 +39,13 @@ def load_batches(
     With `headers_only`, the batches have only what the files' headers or the shards' index tell: no pixels, no sound.
     """
     check_serves(manifest, settings)
-    packing = choose_decoder(decoder, manifest, settings, device, workers) if isinstance(decoder, str) else decoder
+    for_dali = choose_decoder(decoder, manifest, settings, device, workers) if isinstance(decoder, str) else decoder
     own_cache = cache_bytes // max(workers, 1) if training and not headers_only else 0
     rows = RowDecoder(manifest, settings, needs, Workers(workers), training, headers_only, own_cache)
-    dali = DaliPrefetcher(packing, rows, seed, device) if packing else None
+    dali = DaliPrefetcher(for_dali, rows, seed, device) if for_dali else None
     jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
     # Lazy, so that jobs stop asking for packets once DALI is given up.
-    orders = ((job, dali.packing if dali else None) for job in jobs)
+    orders = ((job, dali.for_dali if dali else None) for job in jobs)
     reads = rows.workers.map(lambda order: run_job(rows, seed, *order), orders, pin_memory=device.type == "cuda")
     with contextlib.closing(reads):
         yield from dali.batches(reads) if dali else (read.batch for read in reads)

@@ -15,7 +15,7 @@ from ...media.sound import Span
 from ...media.windows import WindowDecoder
 from ..shards.shard_segment import CheckedSegment, IndexedSegment, stored_checksums
 from ..sources.manifest import Manifest
-from .decoders import Packing, canvas_of
+from .decoders import DaliCodecs, canvas_of
 from .text import own_text, with_text
 from .workers import Workers
 
@@ -54,7 +54,7 @@ class RowDecoder:
         """Blame this row for any crash or hang of the decoder."""
         return self.workers.reading(row, self.manifest.segment(row).video)
 
-    def one_window(self, row: int, place: float, seed: int, packing: Packing | None = None) -> Decoded:
+    def one_window(self, row: int, place: float, seed: int, for_dali: DaliCodecs | None = None) -> Decoded:
         """Decode the window at `place`, which slides from 0, the row's start, to 1, its end."""
         if cached := self._cache.get(row):
             with self.guarded(row):
@@ -65,7 +65,7 @@ class RowDecoder:
             if self.headers_only:
                 clip = self._from_headers(row, segment, window)
             else:
-                clip = self._decode_one(row, segment, window, packing)
+                clip = self._decode_one(row, segment, window, for_dali)
             if window == whole and self._fits_cache(clip):
                 self._cache[row] = clip
             return self._finished(clip, seed, whole)
@@ -96,11 +96,11 @@ class RowDecoder:
                     samples = 0 if waveform is None else len(waveform)
                     yield Decoded(self._info(row, segment, window, samples), frames, waveform)
 
-    def _decode_one(self, row: int, segment: OpenSegment, window: Span, packing: Packing | None) -> Decoded:
+    def _decode_one(self, row: int, segment: OpenSegment, window: Span, for_dali: DaliCodecs | None) -> Decoded:
         packed = unfit = None
-        if packing and (times := self._frame_times(segment, window)):
+        if for_dali and (times := self._frame_times(segment, window)):
             try:
-                packed = packing.pack(segment, times, canvas_of(self.settings))
+                packed = for_dali.pack(segment, times, canvas_of(self.settings))
             except dali.Unfit as error:
                 unfit = str(error)
         (clip,) = self._decode(row, segment, [window], with_frames=packed is None)
