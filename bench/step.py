@@ -8,12 +8,13 @@ import sys
 
 import torch
 
+from tvlt_fast.benchmark.comparison import Comparison
+from tvlt_fast.benchmark.workload import Workload, measure
+from tvlt_fast.benchmark.yardstick import ATTENTION
 from tvlt_fast.cli.doctor import versions
 from tvlt_fast.ranks import pick_device
-from tvlt_kernels import backend_choices
 
-from .baselines import ATTENTION, Peer, has_hugging_face_tvlt, published_batches
-from .workload import Workload, measure
+from .baselines import Peer, has_hugging_face_tvlt, published_batches
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -53,36 +54,25 @@ def main(arguments: list[str] | None = None) -> None:
     if device.type != "cuda" and not args.tiny:
         sys.exit("This benchmark needs a GPU, and torch sees none. --tiny checks the harness on a CPU.")
     workload = Workload(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Workload)})
-    ours = measure(functools.partial(workload.our_step, device), workload.batch)
-    print(f"{'tvlt-fast':40}{ours['samples_per_s']:9.1f} clips/s", flush=True)
-    backends = {name: choice.backend for name, choice in backend_choices().items()}
+    show = functools.partial(print, flush=True)
+    comparison = Comparison(workload, device, show)
     if args.fast:
-        ours["fast"] = measure(functools.partial(workload.our_step, device, "pretrain-fast"), workload.batch)
-        print(f"{'tvlt-fast, pretrain-fast':40}{ours['fast']['samples_per_s']:9.1f} clips/s", flush=True)
-
-    peers: dict[str, dict] = {}
-
-    def record(peer: Peer, result: dict | None) -> None:
-        if result:
-            peers[str(peer)] = result | {"speedup": ours["samples_per_s"] / result["samples_per_s"]}
-            print(
-                f"{peer!s:40}{result['samples_per_s']:9.1f} clips/s; ours is {peers[str(peer)]['speedup']:.2f}x",
-                flush=True,
-            )
-
-    for attention in [] if args.no_baseline else args.attention or ATTENTION:
-        peer = Peer(compiled=not args.tiny, attention=attention)
-        record(peer, measure(functools.partial(peer.step, workload, device), workload.batch))
+        fast = measure(functools.partial(workload.our_step, device, "pretrain-fast"), workload.batch)
+        comparison.ours["fast"] = fast
+        show(f"{'tvlt-fast, pretrain-fast':40}{fast['samples_per_s']:9.1f} clips/s")
+    if not args.no_baseline:
+        comparison.time_peers(Peer(compiled=not args.tiny, attention=name) for name in args.attention or ATTENTION)
     for model in ("authors", "hugging-face") if args.published else ():
         if model == "hugging-face" and not has_hugging_face_tvlt():
             print(f"{model}: skipped, as it needs transformers 4.57", file=sys.stderr)
             continue
         for compiled, bf16 in [(False, False), (False, True)] + [(True, True)] * (not args.tiny):
-            record(Peer(model, compiled, bf16), at_best_batch(Peer(model, compiled, bf16), workload, device))
-
-    summary = ours | {"batch": workload.batch, "mel_frames": sum(workload.mel_lengths)}
-    summary |= {"workload": dataclasses.asdict(workload), "peers": peers, "backends": backends}
-    print(json.dumps(summary | {"versions": versions(device)}))
+            peer = Peer(model, compiled=compiled, bf16=bf16)
+            if result := at_best_batch(peer, workload, device):
+                comparison.add(peer, result)
+    print(json.dumps(comparison.summary() | {"versions": versions(device)}))
+    if comparison.failures:
+        sys.exit("A peer failed, so the fastest one may be missing.")
 
 
 if __name__ == "__main__":

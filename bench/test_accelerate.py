@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from tvlt_fast import accelerate, accelerated_modules
+from tvlt_fast.benchmark.workload import Workload
 from tvlt_fast.dropin import plans
 
 from .baselines import Peer, hugging_face_model
 from .families import BASE, FAMILIES, TOY
 from .support import DEVICE, DTYPE, HAS_GPU, on_gpu
-from .workload import Workload
 
 TVLT_WORKLOADS = {
     "toy": Workload(2, 1, 32, ragged=True, tiny=True),
@@ -120,7 +120,7 @@ def test_step(time_model, name, accelerated, compiled):
     if not hasattr(transformers, "TvltModel"):
         pytest.skip("transformers 5 has no TVLT")
     workload = TVLT_WORKLOADS[name]
-    peer = Peer("hugging-face", compiled, bf16=HAS_GPU)
+    peer = Peer("hugging-face", compiled=compiled, bf16=HAS_GPU)
     model = hugging_face_model(workload).to(DEVICE)
     step = peer.step(workload, DEVICE, accelerate(model) if accelerated else model)
     contender = str(dataclasses.replace(peer, model="tvlt-fast") if accelerated else peer)

@@ -4,14 +4,14 @@ import torch.nn.functional as F
 from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from tvlt_fast.benchmark.workload import Workload
+from tvlt_fast.benchmark.yardstick import ATTENTION
 from tvlt_kernels import attention, cumulative_lengths
 from tvlt_kernels.backend.op import Draw, Problem
 from tvlt_kernels.ops.attention import OP
 from tvlt_kernels.ops.attention_variants import variant_of
 
-from .baselines import ATTENTION
 from .support import DEVICE, DTYPE, OURS, on_gpu, passes
-from .workload import Workload
 
 RAGGED_AUDIO = [frames // 2 for frames in Workload(ragged=True).mel_lengths]
 GPU_PEERS = ["SDPA cudnn", "SDPA flash", "varlen_attn", "packed flash", "packed flash-3", "xformers"]

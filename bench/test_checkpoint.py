@@ -1,9 +1,9 @@
 import itertools
 
+from tvlt_fast.benchmark.workload import Workload
 from tvlt_fast.runs import best, checkpoints
 
 from .support import DEVICE
-from .workload import Workload
 
 
 def test_saving_the_base_model_and_its_optimiser(timed, benchmark, tmp_path):

@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 
 from tvlt_fast import Predictor, Tvlt, TvltConfig
+from tvlt_fast.benchmark.workload import Workload
+from tvlt_fast.benchmark.yardstick import ATTENTION, Inputs
 from tvlt_fast.models.tvlt import Planner
 from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.recipes.runtime import autocast
 from tvlt_fast.tasks.inputs import subwords
 from tvlt_fast.training.synthetic import synthetic_batch
 
-from .baselines import ATTENTION, Inputs, Peer
+from .baselines import Peer
 from .support import DEVICE, HAS_GPU, by_librosa, by_torchaudio, on_gpu
-from .workload import Workload
 
 SIZES = pytest.mark.parametrize(("seconds", "frames"), [(10, 4), (20, 8)])
 ROUNDS = 30 if HAS_GPU else 5

@@ -5,9 +5,11 @@ import gc
 import pytest
 import torch
 
-from .baselines import ATTENTION, Peer
+from tvlt_fast.benchmark.workload import Workload
+from tvlt_fast.benchmark.yardstick import ATTENTION
+
+from .baselines import Peer
 from .support import DEVICE, HAS_GPU, on_gpu
-from .workload import Workload
 
 WORKLOADS = {
     "pretraining: toy model": Workload(2, 1, 64, ragged=True, tiny=True),

@@ -17,11 +17,11 @@ from pathlib import Path
 
 import torch
 
+from tvlt_fast.benchmark.workload import TINY, Workload, measure
 from tvlt_fast.ranks import pick_device
 from tvlt_kernels import HOP, SAMPLE_RATE
 
 from . import media
-from .workload import TINY, Workload, measure
 
 CORES = 4
 COMMAND = [sys.executable, "-m", "tvlt_fast"]

@@ -11,16 +11,17 @@ import pytest
 import torch
 
 from bench import report, step
-from bench.baselines import ATTENTION, Peer, authors_architecture
+from bench.baselines import Peer, authors_architecture
 from bench.card import __main__ as card
 from bench.card.plan import TARGET_CASES, Job, jobs_of
 from bench.card.record import Record
 from bench.card.runner import Runner
 from bench.card.targets import TARGETS
 from bench.padded import pad_and_compile
-from bench.workload import Workload
 from tests.models.support import SMALL, random_yardstick
 from tests.tasks.support import CPU, clips_of, task_of
+from tvlt_fast.benchmark.workload import Workload
+from tvlt_fast.benchmark.yardstick import ATTENTION
 from tvlt_fast.training.synthetic import full_batch
 from tvlt_kernels.backend import tables
 from tvlt_kernels.backend.survey import base_problems

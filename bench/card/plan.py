@@ -8,9 +8,10 @@ import sys
 
 import torch
 
+from tvlt_fast.benchmark.yardstick import ATTENTION
 from tvlt_kernels.backend.op import OPS
 
-from ..baselines import ATTENTION, has_hugging_face_tvlt, published_batches
+from ..baselines import has_hugging_face_tvlt, published_batches
 
 STAGES = ("compile", "check", "race", "profile", "peers", "targets", "more")
 TOY_STEP = ["--tiny", "--batch=2", "--frames=1", "--mel-frames=64"]

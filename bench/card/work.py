@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from tvlt_fast.benchmark.workload import Workload
 from tvlt_fast.ranks import pick_device
 from tvlt_kernels.backend.measure import synchronised_clock, training_work
 from tvlt_kernels.backend.op import OPS, Draw, Op, Problem
@@ -20,7 +21,6 @@ from tvlt_kernels.backend.trial import Trial, refusals
 
 from .. import resources
 from ..baselines import Peer
-from ..workload import Workload
 
 PROFILED_STEPS = 3
 TOY_TOKENS = 6

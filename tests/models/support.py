@@ -3,10 +3,10 @@ from pathlib import Path
 
 import torch
 
-from bench.yardstick.plain_tvlt import PlainTvlt
+from tvlt_fast.benchmark.plain_tvlt import PlainTvlt
 from tvlt_fast.models.tvlt import MaskedInputs, Planner
 
-KEYS = Path(__file__).parents[2] / "bench/yardstick/released_keys.tsv"
+KEYS = Path(__file__).with_name("released_keys.tsv")
 SMALL = {"width": 64, "depth": 2, "heads": 1, "decoder_width": 32, "decoder_depth": 2, "decoder_heads": 1}
 
 

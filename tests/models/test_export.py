@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.yardstick.plain_tvlt import PlainTvlt
 from tests.dropin.support import from_transformers, stirred
 from tests.models.support import SMALL, random_clips, released_shapes
 from tests.tasks.support import task_of, train
 from tests.train.support import cli
 from tvlt_fast import Tvlt, TvltConfig, WeightsError, export, load_clip
+from tvlt_fast.benchmark.plain_tvlt import PlainTvlt
 from tvlt_fast.models.weights import formats, names
 from tvlt_kernels import log_mel
 

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.yardstick.plain_tvlt import PlainTvlt
 from tests.kernels.support import DEVICE, HAS_GPU
 from tests.models.support import SMALL, as_released, random_clips, random_yardstick, reconstruct
 from tvlt_fast import Tvlt, TvltConfig
+from tvlt_fast.benchmark.plain_tvlt import PlainTvlt
 from tvlt_fast.models.tvlt import MaskedInputs
 from tvlt_fast.models.weights import formats
 from tvlt_fast.tasks.pretrain import reconstruction_errors

@@ -4,44 +4,72 @@ import importlib.util
 import json
 import platform
 from collections.abc import Iterable
+from typing import Any
 
 import click
 import torch
 
 from tvlt_kernels import Choice, Op, Score, has_cuda_extension, survey
 
+from .. import outputs
 from ..ranks import pick_device
+from ..recipes.runtime import compute_dtype
 from .options import json_option
-from .printing import print_table
+from .printing import messages, print_table
 
 PACKAGES = ("tvlt-fast", "torch", "triton", "av", "auditok")
 
 dtype_option = click.option(
-    "--dtype", type=click.Choice(["bfloat16", "float16"]), help="By default, what this GPU trains in."
+    "--dtype", type=click.Choice(["bfloat16", "float16"]), help="by default, the one that this GPU trains in"
 )
 
 
 @click.command("doctor")
 @dtype_option
+@click.option("--benchmark", is_flag=True, help="also time a pretraining step beside compiled PyTorch, and save it all")
+@click.option("--out", default="tvlt-fast-benchmark.json", show_default=True, metavar="FILE", help="for --benchmark")
+@click.option("--overwrite", is_flag=True, help="replace that file if it exists")
 @json_option
-def command(dtype: str | None, as_json: bool) -> None:
+def command(dtype: str | None, benchmark: bool, out: str, overwrite: bool, as_json: bool) -> None:
     """Print the versions and each op's back end. On a GPU, check every back end against its reference, and time it."""
     device = pick_device()
+    if benchmark and compute_dtype("auto", device) != torch.bfloat16:
+        raise click.ClickException("--benchmark needs an NVIDIA GPU of sm_80 or later")
+    path = outputs.check_output(out, (".json",), overwrite) if benchmark else None
     outcomes = run_trials(device, dtype)
-    if as_json:
-        ops = {label: dataclasses.asdict(choice) for label, _op, choice in outcomes}
-        click.echo(json.dumps({"versions": versions(device), "ops": ops}))
-    else:
-        print_table(["component", "version"], versions(device).items())
+    ops = {label: dataclasses.asdict(choice) for label, _op, choice in outcomes}
+    report: dict[str, Any] = {"versions": versions(device), "ops": ops}
+    if not as_json:
+        print_table(["component", "version"], report["versions"].items())
         click.echo()
         print_choices(outcomes)
+    if path:
+        raise_if_cut_short(outcomes)  # a GPU that is in use would give wrong times
+        report["step"] = _time_step(device)
+        with outputs.writing(path, overwrite) as file:
+            file.write(json.dumps(report, indent=1).encode())
+        messages.print(f"Wrote {path}. Attach it to an issue, to help us tune for this GPU.", soft_wrap=True)
+    if as_json:
+        click.echo(json.dumps(report))
     _raise_if_faulty(outcomes)
     raise_if_cut_short(outcomes)
 
 
+def _time_step(device: torch.device) -> dict[str, Any]:
+    from ..benchmark.comparison import Comparison, batch_that_fits  # these import the trainer and torch's compiler
+    from ..benchmark.workload import Workload
+    from ..benchmark.yardstick import Yardstick
+
+    workload = Workload(batch_that_fits(device))
+    messages.print(f"Timing a pretraining step of {workload.batch} clips. Compiling the peers takes a few minutes.")
+    comparison = Comparison(workload, device, messages.print)
+    comparison.time_peers(Yardstick(attention=name) for name in ("cudnn", "flash"))
+    return comparison.summary()
+
+
 def run_trials(device: torch.device, dtype: str | None, tune: bool = False) -> list[tuple[str, Op, Choice]]:
-    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    return list(survey(device, getattr(torch, dtype or ("bfloat16" if has_bf16 else "float16")), tune))
+    default = compute_dtype("auto" if device.type == "cuda" else "bf16", device)
+    return list(survey(device, getattr(torch, dtype) if dtype else default, tune))
 
 
 def _raise_if_faulty(outcomes: list[tuple[str, Op, Choice]]) -> None:
@@ -86,5 +114,5 @@ def versions(device: torch.device) -> dict[str, str]:
     found["CUDA extension"] = "built" if has_cuda_extension() else "not built"
     if device.type != "cuda":
         return found | {"device": "CPU (torch sees no GPU)"}
-    card = torch.cuda.get_device_properties(device)
-    return found | {"device": f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"}
+    gpu = torch.cuda.get_device_properties(device)
+    return found | {"device": f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"}

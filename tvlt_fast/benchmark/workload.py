@@ -9,12 +9,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tvlt_fast.ranks import Ranks
-from tvlt_fast.recipes.recipe import Recipe
-from tvlt_fast.training.process import limit_host_threads
-from tvlt_fast.training.step import Trainer
-from tvlt_fast.training.synthetic import synthetic_batch
 from tvlt_kernels.backend.measure import synchronised_clock
+
+from ..ranks import Ranks
+from ..recipes.recipe import Recipe
+from ..training.process import limit_host_threads
+from ..training.step import Trainer
+from ..training.synthetic import synthetic_batch
 
 TINY = {"width": 64, "depth": 2, "heads": 2, "decoder_width": 32, "decoder_depth": 1, "decoder_heads": 1}
 

@@ -1,0 +1,1 @@
+"""The pretraining step beside plain compiled PyTorch, as `doctor --benchmark` and `bench.step` time it."""
