@@ -44,10 +44,10 @@ def contender_for(name, lengths, dim, bounds):
         return lambda qkv: attention(qkv, bounds, longest)
     if name.startswith("packed "):
         backend = OP.backend(name.removeprefix("packed "))
-        variant = variant_of(sum(lengths), dim, len(lengths), longest, None)
+        variant = variant_of(sum(lengths), dim, len(lengths), longest, None, None)
         if refusal := backend.refusal(Problem(variant, DEVICE, DTYPE)):
             pytest.skip(f"{name}: {refusal}")
-        return lambda qkv: backend.run(qkv, None, bounds, bounds, longest, longest, None)
+        return lambda qkv: backend.run(qkv, None, bounds, bounds, longest, longest, None, None)
     if name == "varlen_attn":
         return lambda qkv: varlen_attn(*qkv.unbind(1), bounds, bounds, longest, longest)
     if name == "xformers":
@@ -70,7 +70,7 @@ def test_attention(race, shape, direction, contender):
         contender,
         contender_for(contender, lengths, dim, bounds),
         (qkv,),
-        lambda: OP.reference(qkv, None, bounds, bounds, 0, 0, None),
+        lambda: OP.reference(qkv, None, bounds, bounds, 0, 0, None, None),
         backward=direction != "forward",
         flops=passes(direction) * 4 * heads * dim * int(torch.tensor(lengths).square().sum()),
     )

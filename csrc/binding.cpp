@@ -4,17 +4,12 @@
 
 #include <array>
 
+#include "address.h"
 #include "log_mel.h"
 
 namespace {
 
-struct Address {
-  uintptr_t value;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(value);
-  }
-};
+using tvlt::Address;
 
 void log_mel(uintptr_t waveforms, uintptr_t lengths, int64_t clips, int64_t samples, bool reflects,
              uintptr_t workspace, uintptr_t mel, std::array<uintptr_t, 6> tables, int device, uintptr_t stream) {

@@ -7,11 +7,15 @@ from .backend.op import Draw, Op
 from .backend.scoring import Score
 from .backend.survey import survey
 from .backend.trial import Choice
+from .device_code.int8 import has_cpu_extension
+from .device_code.int8 import obstacle as int8_obstacle
 from .device_code.log_mel import has_cuda_extension
 from .mel import BANDS, HOP, SAMPLE_RATE, STYLES, count_mel_frames
 from .ops.add_layer_norm import add_branch, add_layer_norm
 from .ops.add_layer_norm_folded import Folded, add_layer_norm_folded
 from .ops.attention import attention, qkv_attention, subset_attention
+from .ops.int8 import Product, Quantized, add_norm_quantize, add_product, int8_linear, quantize
+from .ops.int8_attention import int8_attention
 from .ops.linear import linear
 from .ops.log_mel import log_mel
 from .ops.masked_mse import masked_mse
@@ -35,11 +39,15 @@ __all__ = [
     "Folded",
     "Lengths",
     "Op",
+    "Product",
+    "Quantized",
     "Score",
     "active_backend",
     "add_branch",
     "add_layer_norm",
     "add_layer_norm_folded",
+    "add_norm_quantize",
+    "add_product",
     "attention",
     "backend_choices",
     "cache_folder",
@@ -50,8 +58,12 @@ __all__ = [
     "cumulative_lengths",
     "fused_gradient_accumulation",
     "gather_patches",
+    "has_cpu_extension",
     "has_cuda_extension",
     "host_lengths",
+    "int8_attention",
+    "int8_linear",
+    "int8_obstacle",
     "linear",
     "log_mel",
     "masked_mse",
@@ -59,6 +71,7 @@ __all__ = [
     "mlp",
     "patch_embedding",
     "qkv_attention",
+    "quantize",
     "recorded_choices",
     "subset_attention",
     "survey",

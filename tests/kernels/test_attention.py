@@ -24,9 +24,9 @@ from tvlt_kernels.ops.attention import OP
 both_backwards = pytest.mark.parametrize("backend", ["triton", "triton-two-pass"])
 
 
-def self_attention_arguments(qkv, lengths, qkv_bias=None):
+def self_attention_arguments(qkv, lengths, qkv_bias=None, key_weights=None):
     bounds = cumulative_lengths(lengths, DEVICE)
-    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias
+    return qkv, None, bounds, bounds, max(lengths), max(lengths), qkv_bias, key_weights
 
 
 @both_backwards
@@ -50,8 +50,34 @@ def test_kernel_matches_reference_on_a_subset_of_queries(backend, dtype, counts,
     (queries, keys), draw = zip(*counts, strict=True), Draw(DEVICE, dtype, seed)
     tensors = draw.leaf(sum(keys), 2, 4, 32), draw.leaf(sum(queries), 4, 32)
     bounds = cumulative_lengths(keys, DEVICE), cumulative_lengths(queries, DEVICE)
-    arguments = *tensors, *bounds, max(keys), max(queries), None
+    arguments = *tensors, *bounds, max(keys), max(queries), None, None
     assert_kernel_is_accurate(OP, (32,), arguments, scatter=scatter, backend=backend)
+
+
+@both_backwards
+@every_dot_dtype
+@pytest.mark.parametrize("packing", ["ragged", "subset"])
+def test_kernel_matches_reference_with_key_weights(backend, dtype, packing):
+    draw = Draw(DEVICE, dtype)
+    lengths = [133, 0, 1, 20]
+    weights = draw.normal(sum(lengths), scale=2, dtype=torch.float32).exp()
+    bounds = cumulative_lengths(lengths, DEVICE)
+    if packing == "ragged":
+        qkv_bias = draw.leaf(3 * 32, dtype=torch.float32)
+        arguments = self_attention_arguments(draw.leaf(sum(lengths), 3, 1, 32), lengths, qkv_bias, weights)
+    else:
+        tensors = draw.leaf(sum(lengths), 2, 1, 32), draw.leaf(25, 1, 32)
+        arguments = *tensors, bounds, cumulative_lengths([18, 2, 0, 5], DEVICE), 133, 18, None, weights
+    assert_kernel_is_accurate(OP, (32,), arguments, scatter=True, backend=backend)
+
+
+@given(st.lists(st.lists(st.integers(1, 4), max_size=6), min_size=1, max_size=4))
+def test_a_weighted_key_counts_as_so_many_copies(sequences):
+    counts = torch.tensor([count for sequence in sequences for count in sequence], dtype=torch.int64)
+    qkv = Draw("cpu", torch.float64).normal(len(counts), 3, 2, 8)
+    weighted = attention(qkv, cumulative_lengths(list(map(len, sequences)), "cpu"), 6, key_weights=counts.float())
+    copied = attention(qkv.repeat_interleave(counts, 0), cumulative_lengths(list(map(sum, sequences)), "cpu"), 24)
+    torch.testing.assert_close(weighted.repeat_interleave(counts, 0), copied)
 
 
 @every_dot_dtype
@@ -225,6 +251,9 @@ def test_attention_is_softmax_within_each_sequence(dim):
         ({"cu_seqlens": torch.tensor([0, 5, 4, 9])}, ValueError, "rise from 0"),
         ({"max_len": 4}, ValueError, "max_len is less than the longest"),
         ({"max_len": 5.0}, TypeError, "max_len must be an int"),
+        ({"key_weights": torch.ones(8)}, ValueError, r"key_weights must have shape \[9\]"),
+        ({"key_weights": torch.zeros(9)}, ValueError, "key_weights must be positive"),
+        ({"key_weights": torch.ones(9, requires_grad=True)}, ValueError, "get no gradient"),
         ({"qk_scale": torch.ones(8, 32)}, ValueError, r"qk_scale must have shape \[9, channels"),
         ({"qk_scale": torch.ones(9, 33)}, ValueError, "1 to 32 channels, not 33"),
         ({"qk_scale": torch.ones(9, 4, requires_grad=True)}, ValueError, "gets no gradient"),

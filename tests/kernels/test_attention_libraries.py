@@ -22,7 +22,7 @@ def packed_attention(plans):
         assert 0 < cu_q.diff().min() <= cu_q.diff().max() <= max_q
         plans.add((len(q), len(cu_q), max_q))
         used = int(cu_q[-1])
-        out = OP.reference(torch.stack([q, k, v], 1)[:used], None, cu_k, cu_q, max_k, max_q, None)
+        out = OP.reference(torch.stack([q, k, v], 1)[:used], None, cu_k, cu_q, max_k, max_q, None, None)
         return torch.cat([out, torch.full_like(q[used:], torch.nan)])
 
     return attend
@@ -31,7 +31,7 @@ def packed_attention(plans):
 def arguments_for(lengths, dim=8):
     bounds = cumulative_lengths(lengths, "cpu")
     qkv = Draw("cpu", torch.float64).leaf(sum(lengths), 3, 1, dim)
-    return qkv, None, bounds, bounds, max(lengths), max(lengths), None
+    return qkv, None, bounds, bounds, max(lengths), max(lengths), None, None
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=20).filter(any))
@@ -66,7 +66,7 @@ def test_a_bucket_wastes_at_most_an_eighth(count):
 def test_flash_takes_our_arguments_and_has_a_backward():
     qkv, _, bounds, *_ = arguments_for([5, 3])
     qkv = qkv.detach().to("meta", torch.float16).requires_grad_()
-    out = OP.backend("flash").run(qkv, None, bounds.to("meta"), bounds.to("meta"), 5, 5, None)
+    out = OP.backend("flash").run(qkv, None, bounds.to("meta"), bounds.to("meta"), 5, 5, None, None)
     assert out.shape == (8, 1, 8)
     assert "FlashAttentionBackward" in out.grad_fn.name()
 
@@ -99,6 +99,12 @@ def test_each_kind_of_call_has_a_trial_of_its_own(lengths, max_queries, expected
 @pytest.mark.parametrize("variant", OP.base_variants + OP.other_variants, ids=str)
 def test_a_trial_is_timed_on_the_kind_of_call_that_it_decides(variant):
     arguments = OP.example(Draw("cpu", torch.bfloat16), variant, 4500)
-    packed, queries, cu_keys, _, max_keys, max_queries, _ = arguments
+    packed, queries, cu_keys, _, max_keys, max_queries, _, weights = arguments
     sizes = len(packed), packed.shape[3], len(cu_keys) - 1, max_keys, None if queries is None else max_queries
-    assert variant_of(*sizes) == variant
+    assert variant_of(*sizes, weights is not None) == variant
+
+
+@pytest.mark.parametrize("backend", attention_libraries.LIBRARIES, ids=lambda backend: backend.name)
+def test_libraries_refuse_key_weights(backend):
+    problem = Problem(variant_of(900, 64, 2, 500, None, is_weighted=True), DEVICE, torch.bfloat16)
+    assert backend.requirements[-1](problem) == "it takes no key weights"

@@ -36,5 +36,5 @@ def test_every_candidate_is_right(name, variant, backend, configs):
     arguments = OPS[name].example(draw, variant, 4500 if HAS_GPU else 270 if name == "mlp" else 70)
     if name == "attention" and not HAS_GPU:
         bounds = cumulative_lengths([3, 147], DEVICE)
-        arguments = draw.leaf(150, 3, 2, variant[0]), None, bounds, bounds, 147, 147, None
+        arguments = draw.leaf(150, 3, 2, variant[0]), None, bounds, bounds, 147, 147, None, None
     assert_kernel_is_accurate(OPS[name], variant, arguments, backend=backend, configs=configs)

@@ -22,7 +22,7 @@ def test_doctor_gives_each_ops_back_end_and_the_reason():
             assert choice["scores"][choice["backend"]]["error_share"] <= 1
         else:
             assert choice["reason"] == "the kernels need an NVIDIA GPU of sm_80 or later"
-    assert "attention-64-long-ragged-any-bfloat16" in cli("doctor").stdout
+    assert "attention-64-long-ragged-any-plain-bfloat16" in cli("doctor").stdout
 
 
 @pytest.mark.parametrize(("faulty", "status"), [("triton", 1), ("cudnn", 0)])

@@ -46,6 +46,11 @@ def _descriptors(config: Config, block: str, *tensors: Tensor | None) -> list[An
     ]
 
 
+def _key_bias(key_weights: Tensor | None, head_dim: int) -> Tensor | None:
+    """In the units of scores that are not scaled yet."""
+    return None if key_weights is None else torch.xlogy(int(head_dim) ** 0.5, key_weights)
+
+
 def _constants(head_dim: int, config: Config) -> dict[str, Any]:
     own = {name: value for name, value in config.items() if name != "TMA"}
     return {"DIM": head_dim, "SCALE": int(head_dim) ** -0.5} | own
@@ -54,7 +59,7 @@ def _constants(head_dim: int, config: Config) -> dict[str, Any]:
 @RegisteredOp
 def attention(
     packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
-    qkv_bias: Tensor | None, configs: str,
+    qkv_bias: Tensor | None, key_weights: Tensor | None, configs: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and its log-sum-exp. `qkv_bias` is already in `packed`, and serves the backward."""
     q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
@@ -66,7 +71,8 @@ def attention(
     k_desc, v_desc = _descriptors(config, "BLOCK_N", k, v)
     launch(
         attention_forward_kernel, (cu_keys.shape[0] - 1) * heads * tiles,
-        q, k, v, k_desc, v_desc, out, lse, cu_queries.contiguous(), cu_keys.contiguous(),
+        q, k, v, _key_bias(key_weights, head_dim), k_desc, v_desc, out, lse,
+        cu_queries.contiguous(), cu_keys.contiguous(),
         q.stride(0), k.stride(0), tiles, heads, total_queries, **_constants(head_dim, config),
     )  # fmt: skip
     return out, lse
@@ -75,13 +81,14 @@ def attention(
 @RegisteredOp
 def attention_backward(
     d_out: Tensor, out: Tensor, lse: Tensor, packed: Tensor, queries: Tensor | None,
-    cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int, configs: str,
+    cu_keys: Tensor, cu_queries: Tensor, key_weights: Tensor | None, max_keys: int, max_queries: int, configs: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `packed` and of `queries` (empty if there are none), and rows that add up to the bias's."""
     q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
     total_queries, heads, head_dim = q.shape
     sequences = cu_keys.shape[0] - 1
     d_out = d_out.contiguous()
+    key_bias = _key_bias(key_weights, head_dim)
     cu_queries = cu_queries.contiguous()
     cu_keys = cu_keys.contiguous()
     d_packed = packed.new_empty(packed.shape)
@@ -108,7 +115,7 @@ def attention_backward(
     q_desc, d_out_desc, d_q_desc = _descriptors(key_config, "BLOCK_M", q, d_out, d_q_sum)
     launch(
         backward_kernels.attention_key_gradient_kernel, sequences * heads * key_tiles,
-        q, k, v, d_out, q_desc, d_out_desc, stats, d_q_sum, d_q_desc, d_k, d_v, cu_queries, cu_keys,
+        q, k, v, key_bias, d_out, q_desc, d_out_desc, stats, d_q_sum, d_q_desc, d_k, d_v, cu_queries, cu_keys,
         q.stride(0), k.stride(0), stats_stride, key_tiles, heads, **_constants(head_dim, key_config),
     )  # fmt: skip
 
@@ -116,7 +123,7 @@ def attention_backward(
         k_desc, v_desc = _descriptors(query_config, "BLOCK_N", k, v)
         launch(
             backward_kernels.attention_query_gradient_kernel, query_programs,
-            q, k, v, d_out, k_desc, v_desc, stats, d_q, partial_d_bias, cu_queries, cu_keys,
+            q, k, v, key_bias, d_out, k_desc, v_desc, stats, d_q, partial_d_bias, cu_queries, cu_keys,
             q.stride(0), k.stride(0), stats_stride, query_tiles, heads, **_constants(head_dim, query_config),
         )  # fmt: skip
     elif d_q_sum is not None:
@@ -129,8 +136,8 @@ def attention_backward(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, configs = inputs
-    ctx.save_for_backward(*output, packed, queries, cu_keys, cu_queries)
+    packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, key_weights, configs = inputs
+    ctx.save_for_backward(*output, packed, queries, cu_keys, cu_queries, key_weights)
     ctx.settings = max_keys, max_queries, configs
     ctx.bias_main_grad = main_grad_of(qkv_bias)
     ctx.mark_non_differentiable(output[1])
@@ -140,7 +147,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 def _backward(ctx: Any, d_out: Tensor, _d_lse: None) -> tuple:
     d_packed, d_queries, partial_d_bias = attention_backward(d_out, *ctx.saved_tensors, *ctx.settings)
     d_bias = bias_gradient(partial_d_bias, ctx.bias_main_grad) if ctx.needs_input_grad[6] else None
-    return d_packed, d_queries if ctx.needs_input_grad[1] else None, None, None, None, None, d_bias, None
+    return d_packed, d_queries if ctx.needs_input_grad[1] else None, None, None, None, None, d_bias, None, None
 
 
 attention.register_autograd(_backward, setup_context=_save)

@@ -97,13 +97,15 @@ def attention_prepare_kernel(
 
 @triton.jit
 def _key_gradient_step(
-    q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor, d_k: tensor, d_v: tensor,
-    SCALE: constexpr,
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor, bias: tensor,
+    d_k: tensor, d_v: tensor, SCALE: constexpr,
 ) -> tuple:  # fmt: skip
     """Works on transposed scores, [keys, queries], which feed both products from registers."""
     scores = tl.dot(k, tl.trans(q))
     # In this order Hopper works on `d_p` during the exponentials, and on `d_v` while `d_scores` is made.
     d_p = tl.dot(v, tl.trans(d_out))
+    if bias is not None:
+        scores += bias[:, None]
     p = tl.exp2(scores * (SCALE * LOG2_E) - lse[None, :])
     d_v = tl.dot(p.to(q.dtype), d_out, d_v)
     d_scores = (p * (d_p - delta[None, :])).to(q.dtype)
@@ -124,8 +126,8 @@ def _add_query_gradient(
 
 @triton.jit(do_not_specialize=VARYING[:2])
 def attention_key_gradient_kernel(
-    Q: tensor, K: tensor, V: tensor, D_OUT: tensor, Q_DESC: tensor, D_OUT_DESC: tensor, STATS: tensor,
-    D_Q_SUM: tensor, D_Q_DESC: tensor, D_K: tensor, D_V: tensor, cu_queries: tensor, cu_keys: tensor,
+    Q: tensor, K: tensor, V: tensor, KEY_BIAS: tensor, D_OUT: tensor, Q_DESC: tensor, D_OUT_DESC: tensor,
+    STATS: tensor, D_Q_SUM: tensor, D_Q_DESC: tensor, D_K: tensor, D_V: tensor, cu_queries: tensor, cu_keys: tensor,
     q_stride: tensor, kv_stride: tensor, stats_stride: tensor, tiles: tensor, heads: tensor,
     DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
@@ -141,6 +143,7 @@ def attention_key_gradient_kernel(
     repeated = tl.minimum(tl.arange(0, BLOCK_N), left - 1)
     k = tl.load(address(K, row, repeated, head, kv_stride, DIM))
     v = tl.load(address(V, row, repeated, head, kv_stride, DIM))
+    bias = None if KEY_BIAS is None else tl.load(KEY_BIAS + row + repeated)
     k_or_zero = load_masked(K, row, left, head, kv_stride, BLOCK_N, DIM)
     LSE, DELTA = _locate_stats(STATS, stats_stride, head, sequence, first_query)
     out_stride = heads * DIM
@@ -154,7 +157,7 @@ def attention_key_gradient_kernel(
         d_out = load_whole(D_OUT, D_OUT_DESC, first_query + at, head, out_stride, BLOCK_M, DIM)
         lse = tl.load(LSE + at + in_tile)
         delta = tl.load(DELTA + at + in_tile)
-        d_k, d_v, d_scores = _key_gradient_step(q, d_out, lse, delta, k, v, d_k, d_v, SCALE)
+        d_k, d_v, d_scores = _key_gradient_step(q, d_out, lse, delta, k, v, bias, d_k, d_v, SCALE)
         if D_Q_DESC is not None:
             D_Q_DESC.atomic_add([first_query + at, head * DIM], tl.dot(tl.trans(d_scores), k_or_zero))
         elif D_Q_SUM is not None:
@@ -167,7 +170,9 @@ def attention_key_gradient_kernel(
         tail_d_out = load_masked(D_OUT, first_query + at, queries - at, head, out_stride, TAIL, DIM)
         tail_lse = tl.load(LSE + at + in_tail, present, 0.0)
         tail_delta = tl.load(DELTA + at + in_tail, present, 0.0)
-        d_k, d_v, tail_d_scores = _key_gradient_step(tail_q, tail_d_out, tail_lse, tail_delta, k, v, d_k, d_v, SCALE)
+        d_k, d_v, tail_d_scores = _key_gradient_step(
+            tail_q, tail_d_out, tail_lse, tail_delta, k, v, bias, d_k, d_v, SCALE
+        )
         if D_Q_SUM is not None:
             _add_query_gradient(D_Q_SUM, tail_d_scores, k_or_zero, first_query + at, queries - at, head, out_stride)
 
@@ -202,7 +207,7 @@ def _query_gradient_step(
 
 @triton.jit(do_not_specialize=VARYING[:2])
 def attention_query_gradient_kernel(
-    Q: tensor, K: tensor, V: tensor, D_OUT: tensor, K_DESC: tensor, V_DESC: tensor, STATS: tensor,
+    Q: tensor, K: tensor, V: tensor, KEY_BIAS: tensor, D_OUT: tensor, K_DESC: tensor, V_DESC: tensor, STATS: tensor,
     D_Q: tensor, D_BIAS: tensor, cu_queries: tensor, cu_keys: tensor,
     q_stride: tensor, kv_stride: tensor, stats_stride: tensor, tiles: tensor, heads: tensor,
     DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
@@ -222,10 +227,10 @@ def attention_query_gradient_kernel(
     d_q = tl.zeros((BLOCK_M, DIM), tl.float32)
     whole = keys - keys % BLOCK_N
     for at in range(0, whole, BLOCK_N):
-        scores, k, v = whole_keys(q, K, V, K_DESC, V_DESC, first_key + at, head, kv_stride, BLOCK_N)
+        scores, k, v = whole_keys(q, K, V, KEY_BIAS, K_DESC, V_DESC, first_key + at, head, kv_stride, BLOCK_N)
         d_q = _query_gradient_step(scores, k, v, d_out, lse, delta, d_q, SCALE)
     for at in tl.range(whole, keys, TAIL, num_stages=1):
-        tail_scores, tail_k, tail_v = tail_keys(q, K, V, first_key + at, keys - at, head, kv_stride)
+        tail_scores, tail_k, tail_v = tail_keys(q, K, V, KEY_BIAS, first_key + at, keys - at, head, kv_stride)
         d_q = _query_gradient_step(tail_scores, tail_k, tail_v, d_out, lse, delta, d_q, SCALE)
     d_q *= SCALE
     store_masked(D_Q, row, left, head, q_stride, d_q)

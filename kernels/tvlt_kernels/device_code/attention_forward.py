@@ -15,6 +15,7 @@ from .attention_tiles import (
     TAIL,
     VARYING,
     address,
+    biased,
     load_masked,
     locate,
     span,
@@ -68,7 +69,7 @@ def _softmax_step(
 
 @triton.jit
 def _attend(
-    q: tensor, row_max: tensor, K: tensor, V: tensor, K_DESC: tensor, V_DESC: tensor,
+    q: tensor, row_max: tensor, K: tensor, V: tensor, KEY_BIAS: tensor, K_DESC: tensor, V_DESC: tensor,
     first_key: tensor, keys: tensor, head: tensor, stride: tensor,
     SCALE: constexpr, BLOCK_N: constexpr, ONLINE: constexpr, SUM_BY_DOT: constexpr,
 ) -> tuple:  # fmt: skip
@@ -76,25 +77,27 @@ def _attend(
     row_sum = tl.zeros((q.shape[0], ONES if SUM_BY_DOT else 1), tl.float32)
     whole = keys - keys % BLOCK_N
     for at in range(0, whole, BLOCK_N):
-        scores, _k, v = whole_keys(q, K, V, K_DESC, V_DESC, first_key + at, head, stride, BLOCK_N)
+        scores, _k, v = whole_keys(q, K, V, KEY_BIAS, K_DESC, V_DESC, first_key + at, head, stride, BLOCK_N)
         acc, row_max, row_sum = _softmax_step(scores, v, acc, row_max, row_sum, SCALE, ONLINE)
     for at in tl.range(whole, keys, TAIL, num_stages=1):
-        tail_scores, _tail_k, tail_v = tail_keys(q, K, V, first_key + at, keys - at, head, stride)
+        tail_scores, _tail_k, tail_v = tail_keys(q, K, V, KEY_BIAS, first_key + at, keys - at, head, stride)
         acc, row_max, row_sum = _softmax_step(tail_scores, tail_v, acc, row_max, row_sum, SCALE, ONLINE)
     return acc, row_max, tl.sum(row_sum, 1) / row_sum.shape[1]  # its columns are all alike
 
 
 @triton.jit
-def _sampled_max(q: tensor, K: tensor, first_key: tensor, keys: tensor, head: tensor, stride: tensor) -> tensor:
+def _sampled_max(
+    q: tensor, K: tensor, KEY_BIAS: tensor, first_key: tensor, keys: tensor, head: tensor, stride: tensor
+) -> tensor:
     """Over keys from all along the sequence, as its start may hold one modality only."""
     rows = tl.arange(0, SAMPLED_KEYS).to(tl.int64) * keys // SAMPLED_KEYS
     k = tl.load(address(K, first_key, rows, head, stride, q.shape[1]), rows[:, None] < keys, 0.0)
-    return tl.max(tl.dot(q, tl.trans(k)), 1)
+    return tl.max(biased(tl.dot(q, tl.trans(k)), KEY_BIAS, first_key, rows, keys), 1)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_forward_kernel(
-    Q: tensor, K: tensor, V: tensor, K_DESC: tensor, V_DESC: tensor, OUT: tensor, LSE: tensor,
+    Q: tensor, K: tensor, V: tensor, KEY_BIAS: tensor, K_DESC: tensor, V_DESC: tensor, OUT: tensor, LSE: tensor,
     cu_queries: tensor, cu_keys: tensor, q_stride: tensor, kv_stride: tensor,
     tiles: tensor, heads: tensor, total_queries: tensor,
     DIM: constexpr, SCALE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, SUM_BY_DOT: constexpr,
@@ -108,9 +111,9 @@ def attention_forward_kernel(
         return
     q = load_masked(Q, row, left, head, q_stride, BLOCK_M, DIM)
     IS_FP16: constexpr = q.dtype == tl.float16
-    shift = _sampled_max(q, K, first_key, keys, head, kv_stride) * (SCALE * LOG2_E)
+    shift = _sampled_max(q, K, KEY_BIAS, first_key, keys, head, kv_stride) * (SCALE * LOG2_E)
     acc, row_max, row_sum = _attend(
-        q, shift, K, V, K_DESC, V_DESC, first_key, keys, head, kv_stride, SCALE, BLOCK_N, IS_FP16, SUM_BY_DOT
+        q, shift, K, V, KEY_BIAS, K_DESC, V_DESC, first_key, keys, head, kv_stride, SCALE, BLOCK_N, IS_FP16, SUM_BY_DOT
     )
     if not IS_FP16:
         # Overflows of both signs leave NaN, which a sum passes on and a maximum would drop.
@@ -118,7 +121,7 @@ def attention_forward_kernel(
         if not is_safe:
             # In small tiles, so that this rare path does not set the kernel's registers.
             acc, row_max, row_sum = _attend(
-                q, shift, K, V, None, None, first_key, keys, head, kv_stride, SCALE, TAIL, True, False
+                q, shift, K, V, KEY_BIAS, None, None, first_key, keys, head, kv_stride, SCALE, TAIL, True, False
             )
     row_sum = tl.where(keys > 0, row_sum, 1.0)  # queries with nothing to attend to get zeros
     store_masked(OUT, row, left, head, heads * DIM, acc * (1.0 / row_sum)[:, None])

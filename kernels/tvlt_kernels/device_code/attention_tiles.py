@@ -65,20 +65,31 @@ def store_masked(base: tensor, first: tensor, left: tensor, head: tensor, stride
 
 
 @triton.jit
+def biased(scores: tensor, KEY_BIAS: tensor, first: tensor, keys: tensor, left: tensor) -> tensor:
+    """Add any bias to the scores of the `keys` that count from `first`, of which only those below `left` exist."""
+    if KEY_BIAS is not None:
+        scores += tl.load(KEY_BIAS + first + keys, keys < left, 0.0)[None, :]
+    return scores
+
+
+@triton.jit
 def whole_keys(
-    q: tensor, K: tensor, V: tensor, K_DESC: tensor, V_DESC: tensor, first: tensor, head: tensor, stride: tensor,
-    BLOCK_N: constexpr,
+    q: tensor, K: tensor, V: tensor, KEY_BIAS: tensor, K_DESC: tensor, V_DESC: tensor,
+    first: tensor, head: tensor, stride: tensor, BLOCK_N: constexpr,
 ) -> tuple:  # fmt: skip
     """The scores, keys and values of a whole tile."""
     k = load_whole(K, K_DESC, first, head, stride, BLOCK_N, q.shape[1])
     v = load_whole(V, V_DESC, first, head, stride, BLOCK_N, q.shape[1])
-    return tl.dot(q, tl.trans(k)), k, v
+    return biased(tl.dot(q, tl.trans(k)), KEY_BIAS, first, tl.arange(0, BLOCK_N), BLOCK_N), k, v
 
 
 @triton.jit
-def tail_keys(q: tensor, K: tensor, V: tensor, first: tensor, left: tensor, head: tensor, stride: tensor) -> tuple:
+def tail_keys(
+    q: tensor, K: tensor, V: tensor, KEY_BIAS: tensor, first: tensor, left: tensor, head: tensor, stride: tensor
+) -> tuple:
     """The same for a small tile, of which only `left` keys exist."""
     k = load_masked(K, first, left, head, stride, TAIL, q.shape[1])
     v = load_masked(V, first, left, head, stride, TAIL, q.shape[1])
-    scores = tl.where(tl.arange(0, TAIL)[None, :] < left, tl.dot(q, tl.trans(k)), -float("inf"))
-    return scores, k, v
+    keys = tl.arange(0, TAIL)
+    scores = biased(tl.dot(q, tl.trans(k)), KEY_BIAS, first, keys, left)
+    return tl.where(keys[None, :] < left, scores, -float("inf")), k, v

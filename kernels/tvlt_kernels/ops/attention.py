@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 from torch.torch_version import TorchVersion
@@ -10,7 +11,7 @@ from ..backend import requirements
 from ..backend.choice import choose, run
 from ..backend.op import Backend, Op, Problem, define
 from ..device_code import attention as kernels
-from ..tensors import FLOATS, INTEGERS, check_tensor, compute_dtype
+from ..tensors import FLOATS, INTEGERS, check_tensor, check_values, compute_dtype
 from . import attention_variants as variants
 from .attention_libraries import LIBRARIES, needs_any_order
 from .attention_reference import reference
@@ -20,21 +21,29 @@ from .packing import checked_packing
 KERNEL_HEAD_SIZES = (16, 32, 64)
 
 
-def attention(qkv: Tensor, cu_seqlens: Tensor, max_len: int, qk_scale: Tensor | None = None) -> Tensor:
+def attention(
+    qkv: Tensor, cu_seqlens: Tensor, max_len: int, qk_scale: Tensor | None = None, key_weights: Tensor | None = None
+) -> Tensor:
     """Softmax attention, [tokens, 3, heads, dim] -> [tokens, heads, dim], scaled by dim ** -0.5.
 
     Sequence i is rows cu_seqlens[i] to cu_seqlens[i + 1]; none is longer than `max_len`. A constant `qk_scale`,
-    [tokens, channels], multiplies the first channels of each token's queries and keys.
+    [tokens, channels], multiplies the first channels of each token's queries and keys. With constant, positive
+    `key_weights`, float32 [tokens], each key counts as so many copies of itself.
     """
     check_tensor("qkv", qkv, ("tokens", 3, "heads", "dim"))
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, qkv)
+    check_key_weights(key_weights, qkv)
     qkv = qkv.to(compute_dtype(qkv))
     if qk_scale is not None:
         _check_scale(qk_scale, qkv, qkv.shape[3])
         qkv = qkv.clone()
         qkv[:, :2, :, : qk_scale.shape[1]].mul_(qk_scale[:, None, None])
-    variant = variants.variant_of(qkv.shape[0], qkv.shape[3], cu_seqlens.shape[0] - 1, max_len, None)
-    return run(OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None)
+    variant = variants.variant_of(
+        qkv.shape[0], qkv.shape[3], cu_seqlens.shape[0] - 1, max_len, None, key_weights is not None
+    )
+    return run(
+        OP, variant, qkv.device, qkv.dtype, qkv, None, cu_seqlens, cu_seqlens, max_len, max_len, None, key_weights
+    )
 
 
 def qkv_attention(
@@ -45,6 +54,7 @@ def qkv_attention(
     cu_seqlens: Tensor,
     max_len: int,
     qk_scale: Tensor | None = None,
+    key_weights: Tensor | None = None,
 ) -> Tensor:
     """`attention` on the output of a linear layer, whose `weight` is [3 * heads * dim, width].
 
@@ -57,9 +67,10 @@ def qkv_attention(
     head_dim = weight.shape[0] // (3 * heads)
     qkv_shape = 3, heads, head_dim
     if qk_scale is not None:
-        return attention(linear(x, weight, bias).unflatten(1, qkv_shape), cu_seqlens, max_len, qk_scale)
+        return attention(linear(x, weight, bias).unflatten(1, qkv_shape), cu_seqlens, max_len, qk_scale, key_weights)
+    check_key_weights(key_weights, x)
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, x)
-    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None)
+    variant = variants.variant_of(x.shape[0], head_dim, cu_seqlens.shape[0] - 1, max_len, None, key_weights is not None)
     backend, _configs = choose(OP, variant, x.device, compute_dtype(x), x, weight, bias)
     if bias is not None and OP.backend(backend).route == "kernel":
         qkv = linear(x, weight, bias.detach())
@@ -67,7 +78,7 @@ def qkv_attention(
     else:
         qkv = linear(x, weight, bias)
         qkv_bias = None
-    arguments = qkv.unflatten(1, qkv_shape), None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias
+    arguments = qkv.unflatten(1, qkv_shape), None, cu_seqlens, cu_seqlens, max_len, max_len, qkv_bias, key_weights
     return run(OP, variant, qkv.device, qkv.dtype, *arguments)
 
 
@@ -79,8 +90,24 @@ def _check_scale(qk_scale: Tensor, tokens: Tensor, head_dim: int) -> None:
         raise ValueError("qk_scale gets no gradient, so it must not require one")
 
 
+def check_key_weights(key_weights: Tensor | None, tokens: Tensor) -> None:
+    if key_weights is None:
+        return
+    check_tensor("key_weights", key_weights, tokens.shape[:1], (torch.float32,), tokens.device)
+    if key_weights.requires_grad:
+        raise ValueError("key_weights get no gradient, so they must not require one")
+    if key_weights.is_cpu:  # on a GPU this would add three launches to every layer
+        check_values(key_weights > 0, "key_weights must be positive")
+
+
 def subset_attention(
-    queries: Tensor, cu_queries: Tensor, max_queries: int, kv: Tensor, cu_seqlens: Tensor, max_len: int
+    queries: Tensor,
+    cu_queries: Tensor,
+    max_queries: int,
+    kv: Tensor,
+    cu_seqlens: Tensor,
+    max_len: int,
+    key_weights: Tensor | None = None,
 ) -> Tensor:
     """Attention for some queries only: [queries, heads, dim], packed like `kv` [tokens, 2, heads, dim]."""
     check_tensor("kv", kv, ("tokens", 2, "heads", "dim"))
@@ -88,9 +115,12 @@ def subset_attention(
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", max_len, kv)
     check_tensor("cu_queries", cu_queries, cu_seqlens.shape, INTEGERS)
     cu_queries = checked_packing("cu_queries", cu_queries, "max_queries", max_queries, queries)
+    check_key_weights(key_weights, kv)
     dtype = compute_dtype(kv)
-    variant = variants.variant_of(kv.shape[0], kv.shape[3], cu_seqlens.shape[0] - 1, max_len, max_queries)
-    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None
+    variant = variants.variant_of(
+        kv.shape[0], kv.shape[3], cu_seqlens.shape[0] - 1, max_len, max_queries, key_weights is not None
+    )
+    arguments = kv.to(dtype), queries.to(dtype), cu_seqlens, cu_queries, max_len, max_queries, None, key_weights
     return run(OP, variant, kv.device, dtype, *arguments)
 
 

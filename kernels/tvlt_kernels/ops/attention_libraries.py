@@ -122,17 +122,21 @@ def needs_any_order(problem: Problem) -> str | None:
     return "its backward is not deterministic" if AttentionVariant(*problem.variant).order == "fixed" else None
 
 
+def _needs_plain_keys(problem: Problem) -> str | None:
+    return "it takes no key weights" if AttentionVariant(*problem.variant).keys == "weighted" else None
+
+
 def _backend(name: str, attend: Callable[..., Tensor], *own_requirements: Requirement) -> Backend:
     def run(
         packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
-        qkv_bias: Tensor | None,
+        qkv_bias: Tensor | None, key_weights: Tensor | None,
     ) -> Tensor:  # fmt: skip
         q, k, v = parts(packed, queries, qkv_bias)
         if q.shape[0] == 0 or k.shape[0] == 0:
-            return reference(packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias)
+            return reference(packed, queries, cu_keys, cu_queries, max_keys, max_queries, qkv_bias, key_weights)
         return attend(q, k, v, cu_queries, cu_keys, max_queries, max_keys)
 
-    return Backend(name, "library", run, own_requirements)
+    return Backend(name, "library", run, (*own_requirements, _needs_plain_keys))
 
 
 _HAS_FLASH_3 = requirements.needs_module("flash_attn_interface", "FlashAttention-3 is not installed")

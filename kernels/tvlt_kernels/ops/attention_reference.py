@@ -5,6 +5,7 @@ An exported program must hold PyTorch's own ops alone, so there the sequences ar
 """
 
 import contextlib
+import functools
 import itertools
 from typing import Any
 
@@ -40,17 +41,25 @@ def parts(packed: Tensor, queries: Tensor | None, qkv_bias: Tensor | None) -> tu
 
 def reference(
     packed: Tensor, queries: Tensor | None, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int,
-    qkv_bias: Tensor | None,
+    qkv_bias: Tensor | None, key_weights: Tensor | None,
 ) -> Tensor:  # fmt: skip
     q, k, v = parts(packed, queries, qkv_bias)
+    key_bias = None if key_weights is None else key_weights.log().to(q.dtype)
     if torch.compiler.is_exporting():
-        return _padded(q, k, v, cu_keys.long(), cu_queries.long(), max_keys, max_queries)
+        return _padded(q, k, v, cu_keys.long(), cu_queries.long(), max_keys, max_queries, key_bias)
     attend = _opaque if torch.compiler.is_compiling() else _each_sequence
-    return attend(q, k, v, cu_keys, cu_queries)
+    return attend(q, k, v, cu_keys, cu_queries, key_bias)
 
 
 def _padded(
-    q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor, max_keys: int, max_queries: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_keys: Tensor,
+    cu_queries: Tensor,
+    max_keys: int,
+    max_queries: int,
+    key_bias: Tensor | None,
 ) -> Tensor:
     def pad(tokens: Tensor, cu_seqlens: Tensor, max_len: int) -> Tensor:
         """[sequences, heads, max_len, dim], with zeros past each end."""
@@ -61,6 +70,8 @@ def _padded(
     # An empty sequence attends to one key of zeros, which gives zeros instead of NaN.
     key_counts = (cu_keys[1:] - cu_keys[:-1]).clamp(min=1)
     mask = torch.arange(max_keys, device=k.device) < key_counts[:, None, None, None]
+    if key_bias is not None:
+        mask = pad(key_bias[:, None, None], cu_keys, max_keys).mT.where(mask, -torch.inf)
     queries = pad(q, cu_queries, max_queries)
     out = F.scaled_dot_product_attention(queries, pad(k, cu_keys, max_keys), pad(v, cu_keys, max_keys), mask)
     rows = torch.arange(q.shape[0], device=q.device)
@@ -68,18 +79,23 @@ def _padded(
     return out.transpose(1, 2)[sequences, rows - cu_queries[sequences]]
 
 
-def _each_sequence(q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor) -> Tensor:
+def _each_sequence(
+    q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor, key_bias: Tensor | None
+) -> Tensor:
     sizes = zip(cu_queries.diff().tolist(), cu_keys.diff().tolist(), strict=True)
     runs = [(len(list(run)), *size) for size, run in itertools.groupby(sizes)]  # neighbours of one size share a call
     query_counts = [count * queries for count, queries, _keys in runs]
     key_counts = [count * keys for count, _queries, keys in runs]
     may_pick_cudnn = q.is_cuda and torch.backends.cuda.cudnn_sdp_enabled()
+    biases = [None] * len(runs) if key_bias is None else key_bias.split(key_counts)
+    parts_by_run = q.split(query_counts), k.split(key_counts), v.split(key_counts)
     outs = []
     with sdpa_kernel(WITHOUT_CUDNN) if may_pick_cudnn else contextlib.nullcontext():
-        for run, *qkv in zip(runs, q.split(query_counts), k.split(key_counts), v.split(key_counts), strict=True):
-            count = run[0]
+        for (count, _queries, keys), bias, *qkv in zip(runs, biases, *parts_by_run, strict=True):
+            mask = None if bias is None else bias.view(count, 1, 1, keys)
             batched = [part.unflatten(0, (count, len(part) // count)).transpose(1, 2) for part in qkv]
-            outs.append(F.scaled_dot_product_attention(*batched).transpose(1, 2).flatten(0, 1))
+            out = F.scaled_dot_product_attention(batched[0], batched[1], batched[2], mask)
+            outs.append(out.transpose(1, 2).flatten(0, 1))
     if len(outs) == 1:
         return outs[0].contiguous()
     return (torch.cat(outs) if outs else q.clone()).contiguous()
@@ -91,14 +107,15 @@ _opaque.register_fake(lambda q, *_others: q.new_empty(q.shape))
 
 @torch.library.custom_op("tvlt_kernels::attention_reference_backward", mutates_args=())
 def _opaque_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_keys: Tensor, cu_queries: Tensor, key_bias: Tensor | None
 ) -> list[Tensor]:
-    pull_back = torch.func.vjp(lambda *qkv: _each_sequence(*qkv, cu_keys, cu_queries), q, k, v)[1]  # type: ignore[call-arg]
+    attend = functools.partial(_each_sequence, cu_keys=cu_keys, cu_queries=cu_queries, key_bias=key_bias)
+    pull_back = torch.func.vjp(attend, q, k, v)[1]
     return [gradient.contiguous() for gradient in pull_back(d_out)]
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple:
-    return *_opaque_backward(d_out, *ctx.saved_tensors), None, None
+    return *_opaque_backward(d_out, *ctx.saved_tensors), None, None, None
 
 
 _opaque_backward.register_fake(lambda _d_out, *inputs: [each.new_empty(each.shape) for each in inputs[:3]])

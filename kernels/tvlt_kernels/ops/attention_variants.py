@@ -17,6 +17,7 @@ class AttentionVariant(NamedTuple):
     length: str  # a key of TYPICAL_LENGTHS
     packing: str  # "even" or "ragged" for self-attention; "subset" or "cls" for many or few separate queries
     order: str = "any"  # "fixed" where gradients must be summed in the same order every time
+    keys: str = "plain"  # or "weighted"
 
 
 BASE_VARIANTS = tuple(
@@ -31,7 +32,7 @@ BASE_VARIANTS = tuple(
         (32, "long", "subset"),
     ]
 )
-OTHER_VARIANTS = (AttentionVariant(16, "short", "ragged"),)
+OTHER_VARIANTS = AttentionVariant(16, "short", "ragged"), AttentionVariant(64, "medium", "ragged", keys="weighted")
 
 
 def is_even(tokens: int, sequences: int, max_len: int) -> bool:
@@ -43,17 +44,20 @@ def is_even(tokens: int, sequences: int, max_len: int) -> bool:
     return sequences > 1 and tokens == sequences * max_len and max_len % 128 != 64
 
 
-def variant_of(tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None) -> Variant:
+def variant_of(
+    tokens: int, head_dim: int, sequences: int, max_keys: int, max_queries: int | None, is_weighted: bool = False
+) -> Variant:
     """`max_queries` is None for self-attention."""
     order = "fixed" if torch.are_deterministic_algorithms_enabled() else "any"
+    keys = "weighted" if is_weighted else "plain"
     if torch.compiler.is_exporting():  # comparing a dynamic size would tie the export to the outcome
-        return head_dim, "long", "ragged" if max_queries is None else "subset", order
+        return head_dim, "long", "ragged" if max_queries is None else "subset", order, keys
     length = "long" if max_keys > 1024 else "medium" if max_keys > 256 else "short"
     if max_queries is None:
         packing = "even" if is_even(tokens, sequences, max_keys) else "ragged"
     else:
         packing = "cls" if max_queries <= FEW_QUERIES else "subset"
-    return head_dim, length, packing, order
+    return head_dim, length, packing, order, keys
 
 
 def timed_tokens(variant: Variant) -> int:
@@ -62,7 +66,7 @@ def timed_tokens(variant: Variant) -> int:
 
 def example(draw: Draw, variant: Variant, tokens: int) -> tuple:
     """Self-attention gets a QKV bias, as in a model: our kernels always sum its gradient, so libraries must too."""
-    head_dim, length, packing, _order = AttentionVariant(*variant)
+    head_dim, length, packing, _order, _keys = AttentionVariant(*variant)
     longest = TYPICAL_LENGTHS[length]
     if packing == "even":
         longest = max(min(longest, tokens // 2), 1)
@@ -97,18 +101,19 @@ def _queries_and_keys(arguments: tuple) -> tuple[Tensor, Tensor]:
 
 
 def _arguments(draw: Draw, variant: Variant, lengths: list[int], has_bias: bool = False) -> tuple:
-    head_dim, _length, packing, _order = AttentionVariant(*variant)
+    head_dim, _length, packing, _order, keys = AttentionVariant(*variant)
     heads = {64: 12, 32: 16}.get(head_dim, 4)  # the base encoder's and decoder's
     cu_keys = _bounds(lengths, draw.device)
     longest = max(lengths, default=0)
+    weights = draw.normal(sum(lengths), dtype=torch.float32).exp() if keys == "weighted" else None
     if packing in ("even", "ragged"):
         qkv = draw.leaf(sum(lengths), 3, heads, head_dim)
         qkv_bias = draw.leaf(3 * heads * head_dim, dtype=torch.float32) if has_bias else None
-        return qkv, None, cu_keys, cu_keys, longest, longest, qkv_bias
+        return qkv, None, cu_keys, cu_keys, longest, longest, qkv_bias, weights
     counts = [1 if packing == "cls" else 3 * length // 4 for length in lengths]
     packed = draw.leaf(sum(lengths), 2, heads, head_dim)
     queries = draw.leaf(sum(counts), heads, head_dim)
-    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None
+    return packed, queries, cu_keys, _bounds(counts, draw.device), longest, max(counts, default=0), None, weights
 
 
 def _bounds(lengths: list[int], device: torch.device) -> Tensor:
