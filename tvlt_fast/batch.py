@@ -81,6 +81,7 @@ class Batch:
     waveforms: Tensor  # float32 [clips, samples], padded
     skipped: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unreadable files, and why
     num_frames: int = 1  # that were asked for; a batch of images has only one
+    repeats: Tensor | None = None  # for merging patches: `find_repeats` of `video`, which stays on the host
 
     def pin_memory(self) -> Self:
         return dataclasses.replace(self, video=self.video.pin_memory(), waveforms=self.waveforms.pin_memory())

@@ -16,6 +16,7 @@ import tvlt_kernels as ops
 class Packing(NamedTuple):
     cu_seqlens: Tensor
     max_len: int
+    key_weights: Tensor | None = None  # float32 [tokens]: how many patches each token stands for
 
     @classmethod
     def of(cls, lengths: Tensor, device: torch.device) -> "Packing":

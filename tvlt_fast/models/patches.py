@@ -38,6 +38,8 @@ class Patches:
     size: tuple[int, int]
     heights: Tensor | None  # each clip's lines of data
     ids: Tensor  # [rows, slots]: the patch of `source` in each slot, or -1
+    repeats: Tensor | None = None  # `find_repeats` of `source`, if it is known already; see merging.py
+    stand_ins: Tensor | None = None  # once merged, [rows, slots]: the slot whose token serves each slot, or -1
 
     @classmethod
     def of_video(cls, video: Tensor, frame_counts: Lengths | None = None, static: bool = False) -> Self:

@@ -1,8 +1,10 @@
 """The one pre-norm transformer stack, over packed tokens. Plain layers run as fused ops; all others are called."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tvlt_kernels as ops
 
+from . import int8
 from .layers import is_plain, linear
 from .packing import Packing, StackPlan, Subset
 
@@ -88,6 +91,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width, options.eps)
         self.up = linear(width, 4 * width, options.input_biases)
         self.down = linear(4 * width, width, options.output_biases)
+        self.quantized: int8.Int8Block | None = None  # what runs instead; see `quantize_blocks`
 
     def forward(
         self, tokens: Tensor, packing: Packing, attend: Attend | None = None, drop_scales: Tensor | None = None
@@ -104,6 +108,8 @@ class Block(nn.Module):
         subset: Subset | None = None,
     ) -> Stream:
         """`forward`, leaving its last addition to the next norm."""
+        if self.quantized is not None:
+            return Stream(self._in_int8(self.quantized, stream.summed(), packing, attend, subset))
         residual, attended = self._attention(stream, packing, attend, subset)
         if subset is not None:
             residual = residual.index_select(0, subset.rows)
@@ -115,6 +121,24 @@ class Block(nn.Module):
         stream = self._dropped(stream, drop_scales, 0)
         return self._dropped(self._mlp(stream), drop_scales, 1)
 
+    def to_int8(self) -> int8.Int8Block | None:
+        """Quantise the weights, unless a layer is one that must be called, such as LoRA's."""
+        layers = self.qkv, self.projection, self.up, self.down
+        norms: Any = self.attention_norm, self.mlp_norm
+        if not all(is_plain(each, nn.Linear) for each in layers) or not all(is_plain(n, nn.LayerNorm) for n in norms):
+            return None
+        qkv, projection, up, down = (int8.Linear.of(layer.weight, layer.bias) for layer in layers)
+        attention_norm, mlp_norm = map(int8.Norm.of, norms)
+        return int8.Int8Block(attention_norm, qkv, projection, mlp_norm, up, down, self.heads, self.options.activation)
+
+    def _in_int8(
+        self, block: int8.Int8Block, tokens: Tensor, packing: Packing, attend: Attend | None, subset: Subset | None
+    ) -> Tensor:
+        if attend is None or isinstance(attend, ScaledAttention):
+            return block(tokens, packing, subset, None if attend is None else attend.qk_scale)
+        out = block.attending_by(lambda qkv: attend(qkv, packing.cu_seqlens, packing.max_len), tokens)
+        return out if subset is None else out.index_select(0, subset.rows)
+
     def _attention(
         self, stream: Stream, packing: Packing, attend: Attend | None, subset: Subset | None
     ) -> tuple[Tensor, Tensor]:
@@ -125,12 +149,14 @@ class Block(nn.Module):
                 return residual, self._subset_attention(x, weight, bias, packing, subset)
             if attend is None or isinstance(attend, ScaledAttention):
                 qk_scale = None if attend is None else attend.qk_scale
-                attended = ops.qkv_attention(x, weight, bias, self.heads, packing.cu_seqlens, packing.max_len, qk_scale)
+                cu_seqlens, max_len, key_weights = packing
+                attended = ops.qkv_attention(x, weight, bias, self.heads, cu_seqlens, max_len, qk_scale, key_weights)
             else:
                 attended = self._attend(ops.linear(x, weight, bias), packing, attend)
         else:
             residual, x = stream.normed(self.attention_norm)
-            attended = self._attend(self.qkv(x), packing, attend or ops.attention)
+            attend = attend or functools.partial(ops.attention, key_weights=packing.key_weights)
+            attended = self._attend(self.qkv(x), packing, attend)
         return residual, attended if subset is None else attended.index_select(0, subset.rows)
 
     def _attend(self, qkv: Tensor, packing: Packing, attend: Attend) -> Tensor:
@@ -144,8 +170,7 @@ class Block(nn.Module):
         q_bias, kv_bias = (None, None) if bias is None else bias.split(sizes)
         queries = ops.linear(x.index_select(0, subset.rows), q_weight, q_bias).unflatten(1, (self.heads, -1))
         kv = ops.linear(x, kv_weight, kv_bias).unflatten(1, (2, self.heads, -1))
-        cu_queries, max_queries = subset.packing
-        return ops.subset_attention(queries, cu_queries, max_queries, kv, packing.cu_seqlens, packing.max_len)
+        return ops.subset_attention(queries, subset.packing.cu_seqlens, subset.packing.max_len, kv, *packing)
 
     def _mlp(self, stream: Stream) -> Stream:
         activation = self.options.activation
@@ -224,3 +249,16 @@ def _run_block(
         return block.fused(stream, packing, attend, drop_scales, subset)
     tokens = block(stream.summed(), packing, attend, drop_scales)  # whoever watches it sees every token
     return Stream(tokens if subset is None else tokens.index_select(0, subset.rows))
+
+
+@contextlib.contextmanager
+def quantize_blocks(model: nn.Module) -> Iterator[None]:
+    """Inside, the model's blocks run in int8, with their weights as they are now. It is for inference on a CPU."""
+    blocks = [module for module in model.modules() if isinstance(module, Block) and module.quantized is None]
+    try:
+        for block in blocks:
+            block.quantized = block.to_int8()
+        yield
+    finally:
+        for block in blocks:
+            block.quantized = None

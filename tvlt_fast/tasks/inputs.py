@@ -1,5 +1,6 @@
 """From a batch to what each model takes."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +78,11 @@ def language_of(model: Tvlt, batch: Batch) -> Language:
 
 def own_patches(model: Tvlt, batch: Batch) -> Patches:
     """The video's, without the partners that the batch has borrowed."""
-    return model.video_patches(batch.video, batch.frame_counts).of_clips(torch.arange(len(batch.clips)))
+    return all_patches(model, batch).of_clips(torch.arange(len(batch.clips)))
+
+
+def all_patches(model: Tvlt, batch: Batch) -> Patches:
+    return dataclasses.replace(model.video_patches(batch.video, batch.frame_counts), repeats=batch.repeats)
 
 
 def subwords(model: Tvlt, texts: Sequence[str]) -> Text:

@@ -9,11 +9,12 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipInfo
+from ..models.merging import unmerged
 from ..models.packing import PackedTokens
 from ..models.patches import Patches
 from ..models.tvlt import Language, Planner, Tvlt
 from .alignment import project_clips
-from .inputs import has_language, language_of, own_patches, plan_summary, planner_for
+from .inputs import all_patches, has_language, language_of, own_patches, plan_summary, planner_for
 from .masks import drop_patches
 from .planned import PlannedObjective, PlannedPass
 from .task import Answer, Evaluator, Rows
@@ -66,7 +67,7 @@ class Matching(PlannedObjective):
         said, shown = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).unbind(1)
         clips = [batch.clips[place] for place in said.tolist()]
         language = language_of(self.model, batch).of_clips(said)
-        video = self.model.video_patches(batch.video, batch.frame_counts).of_clips(shown)
+        video = all_patches(self.model, batch).of_clips(shown)
         if self.model.training:
             if self.hard_negatives and pairs:
                 video = self._with_hard_negatives(batch, pairs)
@@ -99,7 +100,8 @@ class Matching(PlannedObjective):
         cosines = cosines.index_select(0, ops.to_device(torch.tensor([said for said, _ in pairs]), video.device))
         chosen = cosines.where(ops.to_device(allowed, video.device), -torch.inf).argmax(1)
         frame_counts = [batch.frame_counts[shown] for _, shown in pairs]
-        return self.model.video_patches(batch.video.index_select(0, chosen), frame_counts)
+        video = self.model.video_patches(batch.video.index_select(0, chosen), frame_counts)
+        return unmerged(video)  # the host, which plans the merging, does not know what was chosen
 
 
 class MatchEvaluator(Evaluator):
@@ -122,7 +124,7 @@ class MatchRanker:
         self.model = model
 
     def queries(self, batch: Batch) -> list[Tensor]:
-        tokens, counts = self._tokens(language_of(self.model, batch), None)
+        (tokens, counts), _weights = self._tokens(language_of(self.model, batch), None)
         return list(tokens.float().split(counts.tolist()))
 
     def candidates(self, batch: Batch) -> list[Tensor]:
@@ -131,31 +133,33 @@ class MatchRanker:
 
     def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
         frames = ops.to_device(candidate[None], queries[0].device)
-        video = self._tokens(None, self.model.video_patches(frames)).tokens
+        (video, _counts), weights = self._tokens(None, self.model.video_patches(frames))
         scores = []
         for first in range(0, len(queries), at_once):
             some = queries[first : first + at_once]
             language = PackedTokens(torch.cat(some), torch.tensor([len(query) for query in some]))
-            scores.append(self._logits(language, PackedTokens.repeated(video, len(some))))
+            all_weights = None if weights is None else weights.repeat(len(some))
+            scores.append(self._logits(language, PackedTokens.repeated(video, len(some)), all_weights))
         return torch.cat(scores)
 
     def search(self, query: Tensor, batch: Batch) -> Tensor:
-        video = self._tokens(None, own_patches(self.model, batch))
-        return self._logits(PackedTokens.repeated(query, len(batch.clips)), video)
+        video, weights = self._tokens(None, own_patches(self.model, batch))
+        return self._logits(PackedTokens.repeated(query, len(batch.clips)), video, weights)
 
     @property
     def _planner(self) -> Planner:
         return Planner(self.model.config, self.model.cls_token.device)
 
-    def _tokens(self, language: Language | None, video: Patches | None) -> PackedTokens:
-        """Embed the one modality that is given."""
+    def _tokens(self, language: Language | None, video: Patches | None) -> tuple[PackedTokens, Tensor | None]:
+        """Embed the one modality that is given. Merged video comes with its tokens' weights."""
+        video = self._planner.merged(video)
         (tokens,) = self.model.embed_tokens(self._planner.summary("match", language, video))
         given = language or video
         assert given is not None
-        return PackedTokens(tokens, given.counts)
+        return PackedTokens(tokens, given.counts), self._planner.video_weights(video)
 
-    def _logits(self, language: PackedTokens, video: PackedTokens) -> Tensor:
-        plan = self._planner.pairs([language.counts, video.counts])
+    def _logits(self, language: PackedTokens, video: PackedTokens, weights: Tensor | None) -> Tensor:
+        plan = self._planner.pairs([language.counts, video.counts], weights)
         logits = self.model.apply_head(self.model.encode_jointly([language.tokens, video.tokens], plan), plan)
         assert isinstance(logits, Tensor)
         return logits

@@ -15,6 +15,7 @@ from torch import Tensor
 import tvlt_kernels as ops
 
 from ..batch import Batch, ClipInfo
+from ..models.merging import find_repeats
 from ..recipes.training_settings import AugmentationSettings
 
 MAX_ASPECT = 4 / 3  # of a crop, beside the frame's own
@@ -22,10 +23,24 @@ MASKS = 2  # of each kind a clip, which share the setting's extent
 
 
 def augmented(batch: Batch, settings: AugmentationSettings) -> Batch:
-    if (settings.min_crop_area < 1 or settings.flip) and batch.video.numel():
-        batch = dataclasses.replace(batch, video=_cropped(batch, settings))
+    if batch.repeats is None:  # or else `with_repeats` has cropped it
+        batch = _with_crops(batch, settings)
     if (settings.time_mask or settings.frequency_mask) and batch.waveforms.numel():
         batch = dataclasses.replace(batch, waveforms=_masked(batch, settings))
+    return batch
+
+
+def with_repeats(batch: Batch, settings: AugmentationSettings, threshold: float) -> Batch:
+    """Crop the frames and find the patches that merge. A loader's workers do this, so that no step waits for a GPU."""
+    if not batch.video.numel():
+        return batch
+    batch = _with_crops(batch, settings)
+    return dataclasses.replace(batch, repeats=find_repeats(batch.video, threshold))
+
+
+def _with_crops(batch: Batch, settings: AugmentationSettings) -> Batch:
+    if (settings.min_crop_area < 1 or settings.flip) and batch.video.numel():
+        return dataclasses.replace(batch, video=_cropped(batch, settings))
     return batch
 
 

@@ -14,9 +14,11 @@ from ..data.loading.decoders import DaliCodecs
 from ..data.loading.loader import load_batches
 from ..data.loading.sampling import share_out
 from ..data.sources.manifest import Manifest
+from ..models.merging import merge_threshold_of
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..tasks import Task
+from .augment import with_repeats
 from .micro_batch import starting_micro_batch
 from .step import MicroBatches
 from .unreadable import Unreadable
@@ -56,7 +58,11 @@ class Feed:
         self._load = functools.partial(
             load_batches, rows, settings=recipe.clips, needs=task.needs, seed=settings.seed, training=True
         )
-        self._decode = functools.partial(self._load, workers=self._workers, device=ranks.device, decoder=decoder)
+        threshold = merge_threshold_of(task.model)
+        finish = functools.partial(with_repeats, settings=settings, threshold=threshold) if threshold else None
+        self._decode = functools.partial(
+            self._load, workers=self._workers, device=ranks.device, decoder=decoder, finish=finish
+        )
         self._loaders = contextlib.ExitStack()
         self.unreadable = Unreadable()
         self.seconds_waited = 0.0

@@ -23,6 +23,7 @@ from ..inference.loading import model_within
 from ..inference.rows import check_labels
 from ..models.base import Model, Origin
 from ..models.catalogue import MODELS
+from ..models.merging import merge_threshold_of
 from ..models.weights import storage
 from ..ranks import Ranks, init_distributed
 from ..recipes.recipe import Recipe
@@ -165,7 +166,10 @@ def _build_loop(
         step = checkpoints.read_state(start.checkpoint)["step"]
         trainer.load_state(checkpoints.read_optimizer(start.checkpoint))
         logger.info("Resuming from step %d", step)
-    decoder = ranks.on_main(lambda: starter.choose_decoder(training, ranks))
+    # Patches are merged by a plan on the host, where DALI's frames never are.
+    decoder = (
+        "pyav" if merge_threshold_of(task.model) else ranks.on_main(lambda: starter.choose_decoder(training, ranks))
+    )
     feed = Feed(task, recipe, training, ranks, step, decoder)
     writer = RunWriter(starter, start, recipe, ranks, step)
     feed.unreadable.files |= writer.unreadable_files

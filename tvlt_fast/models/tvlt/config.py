@@ -33,6 +33,9 @@ class TvltConfig(StackConfig):
     contrastive_width: int = setting(0, "the width of the space that sound and frames share; 0 for no contrastive head")
     activation: str = setting("gelu", "that of the encoder's MLPs", choices=tuple(ops.ACTIVATIONS))
     position_std: float = setting(LEARNED_STD, "the deviation of the position embeddings in a random start")
+    merge_threshold: float = setting(
+        0.0, "merge video patches that change by at most so many grey levels, such as 6; 0 for off", high=255
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
+from ..merging import count_merged, merged
 from ..packing import Packing, StackPlan, Subset, number_cells, plan_join, plan_stack
 from ..patches import Patches, PatchPlan, step_grid
 from ..text import Text
@@ -67,17 +68,29 @@ class Planner:
 
     def summary(self, output: Output, language: Language | None, video: Patches | None) -> Plan:
         """Plan an output with one row a clip, which is read from [CLS] or from the mean of the tokens."""
-        inputs = _given(language, video)
+        inputs = _given(language, self.merged(video))
         has_mean_classifier = self.config.pooling == "mean" and self.config.outputs > 0
         is_pooled = output == "project" or (output != "match" and has_mean_classifier)
         places, stack = self._join([part.present for part in inputs.values()], cls_only=not is_pooled)
         plan = self._plan(output, inputs, places, stack)
         return plan._replace(grids=self._grids(inputs, plan)) if is_pooled else plan
 
-    def pairs(self, counts: Sequence[Tensor]) -> Plan:
+    def pairs(self, counts: Sequence[Tensor], video_weights: Tensor | None = None) -> Plan:
         """Plan the matching of tokens that are embedded already, with so many of each modality in each pair."""
         places, stack = self._join_counts(counts, cls_only=True)
-        return Plan("match", {}, {}, len(counts[0]), places, stack)
+        return Plan("match", {}, {}, len(counts[0]), places, self._weighted(stack, video_weights, places))
+
+    def merged(self, video: Patches | None) -> Patches | None:
+        """Apply the model's `merge_threshold`, unless that is done. The passes that fill in masks never merge."""
+        if video is None or video.stand_ins is not None:
+            return video
+        return merged(video, self.config.merge_threshold)
+
+    def video_weights(self, video: Language | None) -> Tensor | None:
+        """Return how many patches each video token stands for, if they are merged."""
+        if not isinstance(video, Patches) or video.stand_ins is None:
+            return None
+        return self._of_tokens(count_merged(video.stand_ins), video)
 
     def features(self, audio: Patches | None, video: Patches | None, mel_frames: int, layers: Sequence[int]) -> Plan:
         """Plan `encode`. Layers are numbered through any separate encoders and then the fusion layers."""
@@ -89,7 +102,7 @@ class Planner:
         early = tuple(number for number in numbers if number < early_depth)
         late = tuple(number - early_depth for number in numbers if number >= early_depth)
 
-        inputs = _given(audio, video)
+        inputs = _given(audio, self.merged(video))
         places, stack = self._join([part.present for part in inputs.values()], cls_only=False)
         plan = self._plan("encode", inputs, places, stack._replace(layers=late))
         own_stacks = {name: own._replace(layers=early) for name, own in plan.own_stacks.items()}
@@ -121,10 +134,13 @@ class Planner:
         return self._plan("reconstruct", inputs, places, stack)._replace(cls_tokens=None, decoder=decoder)
 
     def _plan(self, output: Output, inputs: dict[Modality, Language], places: Tensor, stack: StackPlan) -> Plan:
+        weights = self.video_weights(inputs.get("video"))
+        stack = self._weighted(stack, weights, places)
         own_stacks = {}
         if self.config.separate_encoders:
             for name, part in inputs.items():
-                own_stacks[name] = self._seeded(self._stack(part.present), f"{output} {name}", self.config.depth)
+                own = self._weighted(self._stack(part.present), weights if name == "video" else None)
+                own_stacks[name] = self._seeded(own, f"{output} {name}", self.config.depth)
         planned = {name: part if isinstance(part, Text) else self._patches(part) for name, part in inputs.items()}
         clips = next(iter(inputs.values())).ids.shape[0]
         return Plan(output, planned, own_stacks, clips, places, self._seeded(stack, output, self._joint_depth))
@@ -135,8 +151,23 @@ class Planner:
         for name, part in inputs.items():
             rows = (first + self._rows(part)).where(part.present, 0)
             grids[name] = plan.places[rows].where(part.present, -1)
+            if isinstance(part, Patches) and part.stand_ins is not None:
+                grids[name] = grids[name].gather(1, part.stand_ins.clamp(min=0)).where(part.stand_ins >= 0, -1)
             first = first + self._count_tokens(part)
         return grids
+
+    def _weighted(self, stack: StackPlan, video_weights: Tensor | None, places: Tensor | None = None) -> StackPlan:
+        """Give attention the video tokens' weights. In a joint sequence they are the last of the `places`."""
+        if video_weights is None:
+            return stack
+        weights = video_weights
+        if places is not None:
+            apart = F.pad(video_weights, (places.shape[0] - video_weights.shape[0], 0), value=1.0)
+            weights = apart.index_copy(0, places, apart)
+        return stack._replace(packing=stack.packing._replace(key_weights=ops.to_device(weights, self.device)))
+
+    def _of_tokens(self, weights: Tensor, patches: Patches) -> Tensor:
+        return weights[patches.present]
 
     def _join(self, present: Sequence[Tensor], cls_only: bool) -> tuple[Tensor, StackPlan]:
         """Join [CLS] and the modalities whose tokens these [clips, slots] flag, as `plan_join` does."""
@@ -179,7 +210,15 @@ class StaticPlanner(Planner):
 
     def __init__(self, config: TvltConfig, device: torch.device, padding: bool) -> None:
         super().__init__(config, device)
-        self.padding = padding
+        self.padding = padding or config.merge_threshold > 0  # a merged patch keeps its token, as padding
+
+    def merged(self, video: Patches | None) -> Patches | None:
+        if self.config.merge_threshold and self.config.separate_encoders:  # whose stacks expect padding at the end
+            raise ValueError("separate encoders cannot merge patches in a compiled, exported or captured model")
+        return super().merged(video)
+
+    def _of_tokens(self, weights: Tensor, patches: Patches) -> Tensor:
+        return weights.flatten().clamp(min=1)
 
     def _join(self, present: Sequence[Tensor], cls_only: bool) -> tuple[Tensor, StackPlan]:
         clips = present[0].shape[0]
