@@ -10,10 +10,10 @@ from pathlib import Path
 
 import filelock
 import numpy as np
-import torch
 
 from .. import files
 from ..media.encode import VideoWriter
+from ..media.recent import cache_folder
 from ..media.sound import SAMPLE_RATE
 
 VERSION = 2  # raise it when the clips change, so that old copies are not reused
@@ -33,7 +33,7 @@ HUM = 200
 
 def ensure_demo() -> Path:
     """The demo's manifest, in the user's cache."""
-    folder = Path(torch.hub.get_dir()).parent / "tvlt_fast" / f"demo-{VERSION}"
+    folder = cache_folder() / f"demo-{VERSION}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():

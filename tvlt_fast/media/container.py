@@ -41,9 +41,9 @@ _NUMBERED_SERIES = re.compile(r".*%\d*d.*")  # FFmpeg would read 1%d.jpg as 10.j
 class Container:
     """Times are seconds on one clock for all streams, counted from the first frame that is displayed."""
 
-    def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None, name: str = "") -> None:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
-        self.name = os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
+        self.name = name or os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
         self._source = path, byte_range
         path = Path(path).absolute()
         with self.reporting():
@@ -51,8 +51,10 @@ class Container:
             if not path.is_file():
                 raise self.error("it is not a file")
             offset, self.size = byte_range or (0, status.st_size)
-            if status.st_size == 0 or offset + self.size > status.st_size:
-                raise self.error("the file is empty" if status.st_size == 0 else "the file has been cut short")
+            if 0 in (status.st_size, self.size) or offset + self.size > status.st_size:
+                raise self.error(
+                    "the file is empty" if 0 in (status.st_size, self.size) else "the file has been cut short"
+                )
             converted = None if byte_range else images.convert(path, self.name)
             self.av = av.open(converted.video, "r") if converted else self._open(path, byte_range)
         self.format = self.av.format.name
@@ -98,7 +100,7 @@ class Container:
 
     def reopened(self) -> "Container":
         """With a place of its own in the file."""
-        return Container(*self._source)
+        return Container(*self._source, self.name)
 
     def error(self, reason: str) -> MediaError:
         return MediaError(self.name, reason)

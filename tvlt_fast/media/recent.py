@@ -31,6 +31,10 @@ def notes_on(identity: Hashable) -> Notes:
     return Notes()
 
 
+def cache_folder() -> Path:
+    return Path(torch.hub.get_dir()).parent / "tvlt_fast"
+
+
 def is_marked_steady(identity: Hashable, size: int) -> bool:
     return size >= LARGE_FILE and os.path.exists(_mark_of(identity))
 
@@ -46,7 +50,7 @@ def mark_steady(identity: Hashable, size: int) -> None:
 
 def _mark_of(identity: Hashable) -> Path:
     name = hashlib.sha256(repr(identity).encode()).hexdigest()
-    return Path(torch.hub.get_dir()).parent / "tvlt_fast" / "steady-clocks" / name
+    return cache_folder() / "steady-clocks" / name
 
 
 class _Demuxers:

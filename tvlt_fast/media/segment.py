@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -31,6 +31,15 @@ class ShardEntry:
 
 
 @dataclasses.dataclass(frozen=True)
+class Member:
+    """Where a file lies inside another, such as a tar."""
+
+    archive: str
+    offset: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Segment:
     video: str  # or an image, or a sound with no picture
     audio: str | None = None  # a separate file on the same clock, used instead of the video's own sound
@@ -40,6 +49,17 @@ class Segment:
     frame_rate: float | None = None  # given if `video` is a folder of frames
     boxes_file: str | None = None
     drawn_boxes: Sequence[str] = ()  # a name for each of that file's boxes; those with an empty one are not painted
+    members: Mapping[str, Member] = dataclasses.field(default_factory=dict)  # by name, if `video` or `audio` is one
+
+    def open(self, path: str) -> Container:
+        if member := self.members.get(path):
+            return Container(member.archive, (member.offset, member.size), name=path)
+        return Container(path, (self.stored.offset, self.stored.size) if self.stored else None)
+
+    def files(self) -> list[str]:
+        """List the files on disk that its picture and its sound come from."""
+        paths = filter(None, (self.video, self.audio))
+        return [self.members[path].archive if path in self.members else path for path in paths]
 
 
 class OpenSegment:
@@ -57,7 +77,7 @@ class OpenSegment:
             self.regions = read_regions(segment.boxes_file, segment.drawn_boxes)
         with contextlib.ExitStack() as files:
             path = self.folder.path_of(0) if self.folder else segment.video
-            self.picture = files.enter_context(Container(path, (stored.offset, stored.size) if stored else None))
+            self.picture = files.enter_context(segment.open(path))
             if self.picture.audio and not self.picture.video:
                 self.has_picture = False
             else:
@@ -70,7 +90,7 @@ class OpenSegment:
             elif not self.is_still:
                 spans.append(available(self.folder or self.picture, segment.start, segment.end, True))
             if segment.audio:
-                self.sound = files.enter_context(Container(segment.audio))
+                self.sound = files.enter_context(segment.open(segment.audio))
                 require_audio(self.sound)
                 spans.append(available(self.sound, segment.start, segment.end, True))
             self.has_sound = self.sound is not None

@@ -5,7 +5,7 @@ import os
 import zlib
 
 from ...errors import MediaError
-from ...media.segment import OpenSegment
+from ...media.segment import Member, OpenSegment
 from ..sources.manifest import Manifest
 
 BLOCK_BYTES = 2**16
@@ -19,7 +19,7 @@ def source_checksum(manifest: Manifest, row: int, with_captions: bool) -> int | 
     try:
         captions = manifest.caption_file(row) if with_captions else None
         for path in filter(None, (segment.video, segment.audio, segment.boxes_file, captions)):
-            checksum = zlib.crc32(_sample_of(path), checksum)
+            checksum = zlib.crc32(_sample_of(path, segment.members.get(path)), checksum)
     except (OSError, MediaError):
         return None
     return checksum
@@ -40,12 +40,14 @@ def is_replaced(manifest: Manifest, entry: dict) -> bool:
     return False
 
 
-def _sample_of(path: str) -> bytes:
+def _sample_of(path: str, member: Member | None) -> bytes:
     if os.path.isdir(path):  # of frames
         with os.scandir(path) as frames:
             return repr(sorted((frame.name, frame.stat().st_size) for frame in frames)).encode()
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
+    member = member or Member(path, 0, os.path.getsize(path))
+    size = member.size
+    with open(member.archive, "rb") as file:
         step = max((size - BLOCK_BYTES) / (BLOCKS - 1), BLOCK_BYTES)
-        blocks = [os.pread(file.fileno(), BLOCK_BYTES, round(number * step)) for number in range(BLOCKS)]
+        places = [place for number in range(BLOCKS) if (place := round(number * step)) < size]
+        blocks = [os.pread(file.fileno(), min(BLOCK_BYTES, size - at), member.offset + at) for at in places]
     return b"".join([str(size).encode(), *blocks])

@@ -18,7 +18,7 @@ from ...batch import Cells
 from ...errors import DataError, MediaError
 from ...media import captions
 from ...media.captions import Cue
-from ...media.segment import Segment, ShardEntry
+from ...media.segment import Member, Segment, ShardEntry
 from .cells import decoded
 from .listing import as_text, path_below
 from .tables import ROW, read_table
@@ -31,7 +31,9 @@ STORED_COLUMNS = tuple(f"shard_{field.name}" for field in dataclasses.fields(Sha
 PLACE_COLUMNS = (ROW, "video", "audio", "start", "end", "captions", "source_video", "source_start", *STORED_COLUMNS)
 PLACE_COLUMNS += ("source_size", "shard_has_sound", "shard_has_picture", "shard_crc32")
 PICTURE_COLUMNS = ("folder_frame_rate", "boxes_file", "drawn_boxes")
-PLACE_COLUMNS += PICTURE_COLUMNS
+ARCHIVE = "#archive"  # the file that holds a row's media, if that is inside another (see archives.py)
+MEMBER_COLUMNS = (ARCHIVE, "#video_offset", "#video_size", "#audio_offset", "#audio_size")
+PLACE_COLUMNS += PICTURE_COLUMNS + MEMBER_COLUMNS
 CUES = pa.list_(
     pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string(), "word_offsets": pa.list_(pa.float64())})
 )
@@ -96,6 +98,11 @@ class Manifest:
         if self.is_prepared:  # its frames are painted already, and its other columns are the user's own
             stored = ShardEntry(*(self.cell(row, column) for column in STORED_COLUMNS))
             return Segment(str(self.root / video), None, start or 0.0, end, stored)
+        members = {}
+        for column, name in (("video", video), ("audio", audio)):
+            if (offset := self.cell(row, f"#{column}_offset")) is not None:
+                archive = path_below(self.root, self.cell(row, ARCHIVE))
+                members[path_below(self.root, name)] = Member(archive, offset, self.cell(row, f"#{column}_size"))
         boxes_file = self.cell(row, "boxes_file")
         return Segment(
             path_below(self.root, video),
@@ -105,6 +112,7 @@ class Manifest:
             frame_rate=self.cell(row, "folder_frame_rate"),
             boxes_file=boxes_file and str(self.root / boxes_file),
             drawn_boxes=(boxes_file and self.cell(row, "drawn_boxes")) or (),
+            members=members,
         )
 
     @property
@@ -151,7 +159,7 @@ class Manifest:
     def caption_file(self, row: int) -> str | None:
         """The one that the row's cell names, or else the one beside its video."""
         given = self.cell(row, "captions")
-        if given is not None or self.is_prepared:
+        if given is not None or self.is_prepared or self.has(ARCHIVE):
             return str(self.root / given) if isinstance(given, str) else None
         try:
             return captions.beside(self.segment(row).video)
@@ -177,7 +185,8 @@ class Manifest:
 
     def with_cells(self, cells: Cells) -> Self:
         """The same value in every row of these columns."""
-        table = self.table.drop_columns([name for name in cells if self.has(name)])
+        replaced = [*cells, *(("#audio_offset", "#audio_size") if "audio" in cells else ())]
+        table = self.table.drop_columns([name for name in replaced if self.has(name)])
         for name, value in cells.items():
             value = as_text(value) if name == "audio" else value
             table = table.append_column(name, pa.array([value] * len(table)))

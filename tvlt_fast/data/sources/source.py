@@ -17,10 +17,10 @@ from ...errors import DataError, MediaError
 from ...media.segment import OpenSegment
 from .. import datasets, demo
 from ..shards import shard_index
-from . import tables, version_1
+from . import archives, tables, version_1
 from .fingerprint import fingerprint, row_keys
 from .folder_tables import read_folder_tables
-from .folders import media_among, named_by_folders
+from .folders import media_among, named_by_folders, warn_left_out
 from .listing import (
     ANIMATION_SUFFIXES,
     AUDIO_SUFFIXES,
@@ -29,10 +29,12 @@ from .listing import (
     VIDEO_SUFFIXES,
     as_text,
     files_below,
+    path_below,
 )
 from .manifest import Manifest
 
 PROBED_ROWS = 4
+MAX_STRAY_IMAGES = 16
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -61,16 +63,23 @@ def _open(path: Path) -> Manifest:
         return shard_index.open_shards(path) if shard_index.is_prepared(path) else _open_folder(path)
     if path.suffix.lower() in VIDEO_SUFFIXES + ANIMATION_SUFFIXES + AUDIO_SUFFIXES:
         return _of_files(str(path), path.parent, {"video": [as_text(path.name)]})
+    if archives.is_archive(path):
+        return archives.read_archives(path, path.parent, [as_text(path.name)])
     if path.suffix.lower() not in tables.SUFFIXES:
-        raise DataError(f"{path} is not a folder, a video, a sound or a manifest ({', '.join(tables.SUFFIXES)})")
+        raise DataError(f"{path} is not a folder, a video, a sound, a tar or a manifest ({', '.join(tables.SUFFIXES)})")
     return datasets.read_kinetics_table(path) or Manifest.read(path, {"video": ("file_name",)})
 
 
 def _open_folder(folder: Path) -> Manifest:
     if published := datasets.read(folder):
         return published
-    found = sorted(files_below(folder, MEDIA_SUFFIXES + tables.SUFFIXES))
+    found = sorted(files_below(folder, (*MEDIA_SUFFIXES, *tables.SUFFIXES, archives.TAR_SUFFIX)))
     media = [path for path in found if path.lower().endswith(MEDIA_SUFFIXES)]
+    # A download's few images, such as those of its README, do not hide its archives.
+    may_be_packed = len(media) <= MAX_STRAY_IMAGES and all(path.lower().endswith(IMAGE_SUFFIXES) for path in media)
+    if may_be_packed and (packed := [path for path in found if archives.is_archive(Path(path_below(folder, path)))]):
+        warn_left_out(folder, media, "an image beside archives")
+        return archives.read_archives(folder, folder, packed)
     if not media:
         raise DataError(f"{folder} holds no videos, sounds or images ({', '.join(MEDIA_SUFFIXES)})")
     found_tables = [path for path in found if path.lower().endswith(tables.SUFFIXES)]
@@ -121,7 +130,7 @@ def is_sound_only(manifest: Manifest) -> bool:
 
 
 def _names_many(name: str) -> bool:
-    return name == "demo" or Path(name).is_dir() or Path(name).suffix.lower() in tables.SUFFIXES
+    return name == "demo" or Path(name).is_dir() or Path(name).suffix.lower() in (*tables.SUFFIXES, archives.TAR_SUFFIX)
 
 
 def _of_files(name: str, root: Path, columns: dict[str, list]) -> Manifest:

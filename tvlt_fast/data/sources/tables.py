@@ -147,11 +147,11 @@ def _read_mixed_json_lines(path: Path) -> tuple[pa.Table, np.ndarray]:
         if not isinstance(rows[number], dict):
             raise DataError(f'{path}, line {number}: each line must be one object, such as {{"video": "a.mp4"}}')
     names = dict.fromkeys(name for row in rows.values() for name in row)
-    table = pa.table({name: _as_column([row.get(name) for row in rows.values()]) for name in names})
+    table = pa.table({name: as_column([row.get(name) for row in rows.values()]) for name in names})
     return table, np.fromiter(rows, np.int64)
 
 
-def _as_column(cells: list[Any]) -> pa.Array:
+def as_column(cells: list[Any]) -> pa.Array:
     """Cells of several types become text, as they would be in a CSV file."""
     cells = [None if isinstance(cell, float) and math.isnan(cell) else cell for cell in cells]
     if len({type(cell) for cell in cells if cell is not None}) == 1:
