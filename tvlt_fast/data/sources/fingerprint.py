@@ -16,8 +16,10 @@ from .tables import ROW
 
 PATH_COLUMNS = ("video", "audio")
 # Where a row lies in its shards, and how it was encoded. Repairing them changes these.
-STORAGE_COLUMNS = ("shard_offset", "shard_size", "shard_gain", "shard_crc32", "shard_has_sound", "source_size")
-STORAGE_COLUMNS += ("shard_has_picture", *MEMBER_COLUMNS)
+STORAGE_COLUMNS = (
+    *("shard_offset", "shard_size", "shard_gain", "shard_crc32", "shard_has_sound", "shard_has_picture"),
+    *("source_size", *MEMBER_COLUMNS),
+)
 BATCH_ROWS = 2**18
 
 

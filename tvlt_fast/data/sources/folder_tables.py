@@ -18,8 +18,10 @@ from .tables import ROW, MissingColumn
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # as Hugging Face's videofolder has them
 # What other tools call the two columns, in the order of preference.
-FILE_ALIASES = ("file_name", "filename", "fname", "file", "path", "file_path", "filepath", "video_path", "audio_path")
-FILE_ALIASES += ("video_name", "video_id")
+FILE_ALIASES = (
+    *("file_name", "filename", "fname", "file", "path", "file_path", "filepath"),
+    *("video_path", "audio_path", "video_name", "video_id"),
+)
 LABEL_ALIASES = ("labels", "class", "class_name", "category", "tag", "target")
 _FILLER = "list|labels|annotations|manifest|set|split|videos|clips|data"
 _SPLIT_TABLE = re.compile(rf"({'|'.join(FOLDER_SPLITS)})(?:[ _-]?(?:{_FILLER}|\d++))*")
