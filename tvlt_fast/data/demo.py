@@ -32,7 +32,7 @@ HUM = 200
 
 
 def ensure_demo() -> Path:
-    """The demo's manifest, in the user's cache."""
+    """Write the demo into the user's cache unless it is there, and return its manifest's path."""
     folder = cache_folder() / f"demo-{VERSION}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):

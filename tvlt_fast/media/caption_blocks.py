@@ -32,7 +32,7 @@ def seconds_of(time: str) -> float:
 
 
 def parse_blocks(text: str) -> tuple[list[Block], list[int]]:
-    """The cues, and the line at which each block that cannot be read begins."""
+    """Return the cues, and the line at which each block that cannot be read begins."""
     blocks: list[Block] = []
     bad_lines = []
     awaits_text = False

@@ -35,7 +35,7 @@ class Cue(NamedTuple):
         return self._replace(start=self.start + seconds, end=self.end + seconds)
 
     def timed_words(self) -> list[tuple[float, str]]:
-        """Words without times of their own are taken as evenly spread over the cue."""
+        """Give each word a time. Those without their own are spread evenly over the cue."""
         words = self.text.split()
         if len(self.word_offsets) == len(words):
             return [(self.start + offset, word) for offset, word in zip(self.word_offsets, words, strict=True)]
@@ -48,7 +48,7 @@ class Captions(NamedTuple):
 
 
 def beside(video: str) -> str | None:
-    """The caption file that has the video's name, as downloaders write it: with no language, English, or its only."""
+    """Find the caption file with the video's name: one with no language, else English, else the only one."""
     path = Path(video)
     for suffix in SUFFIXES:  # the usual case needs no listing
         if path.with_suffix(suffix).is_file():
@@ -189,7 +189,7 @@ def _rolls(shown: list[_Shown], repeats: list[int]) -> bool:
 
 
 def words_within(cues: Iterable[Cue], start: float, end: float) -> tuple[tuple[float, str], ...]:
-    """Each word with its time as a share of the window."""
+    """List the window's words, each with its time as a share of the window."""
     found = [
         ((time - start) / (end - start), word)
         for cue in cues

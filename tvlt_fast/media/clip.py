@@ -25,10 +25,10 @@ class Clip:
 
 
 def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None, num_frames: int = 8) -> Clip:
-    """Frame i is the one on screen at start + i * (end - start) / num_frames. An image gives one frame.
+    """Read frames and sound from a window. Frame i is on screen at start + i * (end - start) / num_frames.
 
-    `end` defaults to the end of the part that decodes, and is cut back to the end of the video. Raises
-    MediaError if the file cannot be read, or if the window reaches into a part of it that is missing.
+    An image gives one frame. `end` defaults to the end of the part that decodes, and is cut back to the end of the
+    video. Raises MediaError if the file cannot be read, or if the window reaches into a part of it that is missing.
     """
     if not 1 <= num_frames <= MAX_FRAMES:
         raise ValueError(f"num_frames must be from 1 to {MAX_FRAMES}, not {num_frames}")
@@ -43,7 +43,7 @@ def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None
 def load_waveform(
     path: str | PathLike, start: float = 0.0, end: float | None = None, *, sample_rate: int = SAMPLE_RATE
 ) -> Tensor:
-    """The sound of an audio or video file, as `load_clip` gives it, at any `sample_rate`."""
+    """Read the sound of an audio or video file, as `load_clip` gives it, at any `sample_rate`."""
     if sample_rate not in SAMPLE_RATES:
         raise ValueError(f"sample_rate must be from {SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} Hz, not {sample_rate}")
     with Container(path) as file:
@@ -78,7 +78,7 @@ def require_audio(file: Container) -> None:
 def available(
     file: Container | FrameFolder, start: float, end: float | None, partial: bool = False
 ) -> tuple[float, float]:
-    """The window, cut back to the file's end. With `partial`, also to the end of what is left of a truncated file."""
+    """Cut a window back to the file's end. With `partial`, also to what is left of a truncated file."""
     if not 0 <= start < (math.inf if end is None else end):
         raise ValueError(f"a window needs 0 <= start < end, not start={start} and end={end}")
     last = file.duration

@@ -33,7 +33,7 @@ class ClockRun:
     shift: float = 0.0  # what puts it on the first span's clock
 
     def shared_bytes(self, other: "ClockRun") -> int:
-        """Negative if they lie apart."""
+        """Count the bytes that the two share; negative if they lie apart."""
         return min(self.last_byte, other.last_byte) - max(self.first_byte, other.first_byte)
 
 
@@ -69,9 +69,9 @@ class Splices:
 
 
 def find_splices(demuxer: Any, streams: list[Any], may_jump: bool) -> Splices | None:
-    """None if the file has one clock. The first of `streams` sets the pace. Moves the demuxer.
+    """Read the whole file to find its clocks; None if it has one. The first of `streams` sets the pace.
 
-    Unless its clock `may_jump`, a step forward is only a pause.
+    It moves the demuxer. Unless its clock `may_jump`, a step forward is only a pause.
     """
     main = streams[0]
     demuxer.seek(0, unsupported_byte_offset=True)
@@ -97,7 +97,7 @@ def _plays_through(sound: ClockRun, before: ClockRun, after: ClockRun) -> bool:
 
 
 def never_restarts(demuxer: Any, stream: Any, size: int) -> bool:
-    """Whether time rises with the place in the file, at a few dozen places. False for a file too small to tell."""
+    """Tell whether time rises through the file, at a few dozen places. False if it is too small to tell."""
     if size < SMALL_FILE:
         return False
     growing = (round(FIRST_PROBE * PROBE_RATIO**power) for power in itertools.count())

@@ -23,7 +23,7 @@ def needs_mapping(transfer: int, primaries: int) -> bool:
 
 
 def to_sdr(rgb: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """From uint16 [..., 3] to uint8. The curve is fixed, so a colour does not depend on its frame or its clip."""
+    """Map uint16 [..., 3] to uint8 SDR. The curve is fixed, so a colour does not depend on its frame or clip."""
     is_hdr = transfer in (PQ, HLG)
     is_untagged_hdr = is_hdr and primaries == 2
     own_primaries = WIDE_PRIMARIES.get(9 if is_untagged_hdr else primaries, BT709)

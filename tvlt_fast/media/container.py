@@ -39,7 +39,7 @@ _NUMBERED_SERIES = re.compile(r".*%\d*d.*")  # FFmpeg would read 1%d.jpg as 10.j
 
 
 class Container:
-    """Times are seconds on one clock for all streams, counted from the first frame that is displayed."""
+    """An open media file. Times are seconds on one clock for all streams, from the first displayed frame."""
 
     def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None, name: str = "") -> None:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
@@ -99,7 +99,7 @@ class Container:
             raise self._translated(error) from error
 
     def reopened(self) -> "Container":
-        """With a place of its own in the file."""
+        """Open the file again, for a reader with its own position in it."""
         return Container(*self._source, self.name)
 
     def error(self, reason: str) -> MediaError:
@@ -117,7 +117,7 @@ class Container:
 
     @property
     def has_display_times(self) -> bool:
-        """AVI stores the order of decoding only; when a frame is shown is known once it is decoded."""
+        """False for AVI, which stores only the order of decoding."""
         return self.format != "avi"
 
     def decoder(self, stream: Any) -> Any:
@@ -132,7 +132,7 @@ class Container:
         return decoder
 
     def fresh_audio_decoder(self) -> Any:
-        """It gives the very samples that it would if the file had just been opened."""
+        """Return a decoder that gives the very samples that it would if the file had just been opened."""
         self._audio_decoder = audio_decoder.renewed(self.decoder(self.audio), self.audio.time_base)
         return self.decoder(self.audio)
 
@@ -333,7 +333,7 @@ class Container:
         return packet.pts if packet.pts is not None and self.has_display_times else packet.dts
 
     def packets_from(self, stream: Any, time: float) -> Iterator[Any]:
-        """The stream's packets from one flagged as a key frame, at or before `time`, or from its very start.
+        """Yield the stream's packets from a key frame at or before `time`, or from its very start.
 
         Some containers land after the time asked for, so the landing is checked and the seek repeated earlier.
         """

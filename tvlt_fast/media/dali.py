@@ -117,7 +117,7 @@ def _remux(file: Container, runs: list[Run]) -> tuple[bytes, list[int]]:
 
 
 class DaliDecoder:
-    """Raises ImportError without DALI, and RuntimeError for whatever DALI or the hardware refuses."""
+    """Decodes packed clips. It raises ImportError without DALI, and RuntimeError for what DALI refuses."""
 
     def __init__(self, device: torch.device, canvas: Canvas, to_host: bool = False) -> None:
         self._device = device
@@ -126,7 +126,7 @@ class DaliDecoder:
         self._pipeline: Any = self._build()
 
     def frames(self, clips: Sequence[Packed]) -> list[Tensor]:
-        """For each clip, uint8 [frames, 3, side, side], on the device unless `to_host`."""
+        """Decode each clip to uint8 [frames, 3, side, side], on the device unless `to_host`."""
         return [frames for at in range(0, len(clips), BATCH) for frames in self._decode(clips[at : at + BATCH])]
 
     def _decode(self, clips: Sequence[Packed]) -> list[Tensor]:

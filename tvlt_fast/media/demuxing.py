@@ -11,21 +11,21 @@ BEFORE_START = -1.0
 
 
 def ever_earlier(time: float) -> Iterator[float]:
-    """`time`, then 1, 4, 16 and so on seconds before it. Those below BEFORE_START are surely before any packet."""
+    """Yield `time`, then 1, 4, 16 and so on seconds before it. No packet lies below BEFORE_START."""
     yield time
     for power in itertools.count():
         yield time - 4**power
 
 
 def read_only(demuxer: Any, wanted: Iterable[Any]) -> None:
-    """The other streams' data is then not even read."""
+    """Make the demuxer skip the data of all other streams."""
     indices = {stream.index for stream in wanted}
     for stream in demuxer.streams:
         stream.discard = Discard.default if stream.index in indices else Discard.all
 
 
 def packets_of(demuxer: Any, streams: list[Any]) -> Iterator[Any]:
-    """Ends in an empty packet for each stream. PyAV's own generator leaks its buffer if it is dropped unclosed."""
+    """Yield packets, then an empty one a stream. PyAV's own generator leaks its buffer if it is dropped unclosed."""
     with contextlib.closing(demuxer.demux(streams=[stream.index for stream in streams])) as packets:
         yield from packets
 
@@ -40,7 +40,7 @@ def tags(stream: Any) -> set[tuple[str, str]]:
 
 
 def preferred(streams: Any) -> Any:
-    """The stream that a player would pick: the one flagged as default, else the first."""
+    """Pick the stream that a player would: the one flagged as default, else the first."""
     return min(streams, key=lambda stream: not stream.disposition & Disposition.default, default=None)
 
 

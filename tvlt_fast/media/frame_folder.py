@@ -18,7 +18,7 @@ ROUNDING = 1e-6  # seconds; a frame due exactly at a wanted time must still coun
 
 
 class FrameFolder:
-    """The last number in a name counts the frames. Where some are missing, the one before stays on screen."""
+    """Plays images as a video. The last number in a name counts the frames; in a gap, the one before stays."""
 
     truncation = None  # no header promises a length
 
@@ -49,7 +49,7 @@ class FrameFolder:
         return os.path.join(self.name, self._names[place])
 
     def stream_frames(self, times: Iterable[float], canvas: Canvas, regions: Sequence[Region]) -> Iterator[np.ndarray]:
-        """Only the images that are shown are opened."""
+        """Yield the frame at each time, opening only the images that are shown."""
         shown = (int(self._times.searchsorted(time + ROUNDING)) - 1 for time in times)
         for place, repeats in itertools.groupby(shown):
             with Container(self.path_of(place)) as image:

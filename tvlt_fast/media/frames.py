@@ -40,12 +40,12 @@ class _PlanFails(Exception):
 def read_frames(
     file: Container, times: Sequence[float], canvas: Canvas = SQUARE, regions: Sequence[Region] = ()
 ) -> np.ndarray:
-    """uint8 [len(times), 3, height, width], for times in rising order."""
+    """Decode uint8 [len(times), 3, height, width], for times in rising order."""
     return stack_frames(stream_frames(file, times, canvas, regions), len(times), canvas)
 
 
 def stack_frames(pictures: Iterable[np.ndarray], count: int, canvas: Canvas) -> np.ndarray:
-    """Unlike np.stack, it holds no second copy of them all."""
+    """Stack pictures as they come; np.stack would hold a second copy of them all."""
     frames = np.empty((count, 3, canvas.height, canvas.width), np.uint8)
     for place, picture in enumerate(pictures):
         frames[place] = picture
@@ -55,7 +55,7 @@ def stack_frames(pictures: Iterable[np.ndarray], count: int, canvas: Canvas) -> 
 def stream_frames(
     file: Container, times: Iterable[float], canvas: Canvas, regions: Sequence[Region] = ()
 ) -> Iterator[np.ndarray]:
-    """As `read_frames`, one at a time. Nothing else may read from the file until the last has been taken."""
+    """Yield `read_frames` one at a time. Nothing else may read from the file until the last has been taken."""
     framing = Framing(file, canvas, regions)
     shown = None
     for frame in _frames_at(file, times):
@@ -89,7 +89,7 @@ def _frames_at(file: Container, times: Iterable[float]) -> Iterator[Any]:
 
 
 def stretches(file: Container, times: Iterable[float]) -> Iterator[list[float]]:
-    """The times that are planned together. They are parted at key frames only, so that nothing is decoded twice."""
+    """Group the times that are planned together. Groups part at key frames only, so nothing is decoded twice."""
     stretch: list[float] = []
     for time in times:
         if not stretch:
@@ -105,7 +105,7 @@ def stretches(file: Container, times: Iterable[float]) -> Iterator[list[float]]:
 
 
 def key_frame_by(file: Container, time: float) -> float:
-    """The time of the last key frame at or before `time`."""
+    """Find the time of the last key frame at or before `time`."""
     (time,) = _allowing_for_rounding(file, [time])
     packet = next(file.packets_from(file.video, time), None)
     return time if packet is None else file.seconds(file.video, file.stamp(packet) or 0)

@@ -21,7 +21,7 @@ class Crop(NamedTuple):
 
 
 def container_crop(demuxer: Any, stream: Any) -> Crop:
-    """MP4's clean aperture or Matroska's pixel crop. PyAV shows it only in FFmpeg's description of the file."""
+    """Read MP4's clean aperture or Matroska's pixel crop, which PyAV shows only in FFmpeg's description."""
     if not demuxer.format.name.startswith(("mov", "matroska")):
         return Crop()
     with _logging_lock:  # the description is written to the log, whose level is the whole process's
@@ -37,14 +37,14 @@ def container_crop(demuxer: Any, stream: Any) -> Crop:
 
 
 def has_idr(packet: Any, codec: str) -> bool:
-    """For H.264 and HEVC. Other key frames than these may lean on earlier frames, or begin a gradual refresh."""
+    """Tell whether an H.264 or HEVC packet is an IDR frame. Other key frames may lean on earlier frames."""
     data = bytes(packet)
     first_bytes = _first_bytes_by_lengths(data) or [unit[0] for unit in re.findall(rb"(?s)\0\0\x01(.)", data)]
     return any(byte & 31 == 5 if codec == "h264" else byte >> 1 in (19, 20) for byte in first_bytes)
 
 
 def looks_whole(packet: Any) -> bool:
-    """For H.264 and HEVC, without decoding: its units fill it, and no part is zeros, which these codecs escape."""
+    """Check an H.264 or HEVC packet without decoding: its units fill it, and it has no run of zeros."""
     data = bytes(packet)
     has_units = data.startswith((b"\0\0\1", b"\0\0\0\1")) or bool(_first_bytes_by_lengths(data))
     return has_units and bytes(16) not in data

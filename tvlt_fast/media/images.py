@@ -27,7 +27,7 @@ class Converted:
 
 
 def convert(path: Path, name: str) -> Converted | None:
-    """None for every other kind of file. `name` is for messages."""
+    """Turn such a picture into a video in memory; None for any other kind of file. `name` is for messages."""
     with path.open("rb") as file:
         kind = _kind_of(file.read(64))
         if kind is None:

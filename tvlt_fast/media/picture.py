@@ -39,7 +39,7 @@ class Orientation:
 
     @classmethod
     def of(cls, frame: Any) -> "Orientation":
-        """The display matrix sends (x, y) to (ax + cy, bx + dy); phones use it to turn and to mirror."""
+        """Read a frame's display matrix, which sends (x, y) to (ax + cy, bx + dy); phones turn and mirror by it."""
         # Not `frame.side_data`, whose reference cycle would keep the frame until a garbage collection.
         matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
         if matrix is None:
@@ -48,12 +48,12 @@ class Orientation:
         return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
 
     def apply(self, picture: np.ndarray) -> np.ndarray:
-        """For [..., height, width]."""
+        """Turn and mirror a picture of shape [..., height, width]."""
         return np.flip(picture.swapaxes(-1, -2) if self.transposed else picture, self.flipped_axes)
 
     @property
     def flipped_axes(self) -> tuple[int, ...]:
-        """After any transposition."""
+        """The axes that are reversed, after any transposition."""
         return (-2,) * self.bottom_up + (-1,) * self.right_to_left
 
 
@@ -90,7 +90,7 @@ class Framing:
         self._orientation: Orientation | None = None
 
     def picture(self, frame: Any) -> np.ndarray:
-        """The frame's own colour matrix and range are honoured; untagged video is limited-range BT.601."""
+        """Convert a frame to RGB on the canvas, by its own colour matrix and range, or else limited-range BT.601."""
         self._orientation = self._orientation or Orientation.of(frame)
         transfer = frame.color_trc
         primaries = frame.color_primaries

@@ -27,7 +27,7 @@ class Notes:
 
 @functools.lru_cache(maxsize=256)
 def notes_on(identity: Hashable) -> Notes:
-    """`identity` must change whenever the file does."""
+    """Return the notes on a file, whose `identity` must change whenever the file does."""
     return Notes()
 
 
@@ -40,7 +40,7 @@ def is_marked_steady(identity: Hashable, size: int) -> bool:
 
 
 def mark_steady(identity: Hashable, size: int) -> None:
-    """For other workers and later runs, which then need not read the whole file again."""
+    """Note on disk that a large file has one clock, so that other workers and runs need not read it all."""
     if size >= LARGE_FILE:
         mark = _mark_of(identity)
         with contextlib.suppress(OSError):  # a cache may be read-only
@@ -65,7 +65,7 @@ class _Demuxers:
         self._kept: dict[Hashable, Any] = {}
 
     def take(self, identity: Hashable) -> Any:
-        """None if there is none. It is the caller's alone until it is kept again."""
+        """Take a kept demuxer, or None. It is the caller's alone until it is kept again."""
         with self._lock:
             return self._kept.pop(identity, None)
 

@@ -18,7 +18,7 @@ OUTLINE_SHARE = 2 / 450  # of the picture's shorter side
 
 
 class Region(NamedTuple):
-    """Its sides are shares of the stored picture's width and height."""
+    """A box to paint, whose sides are shares of the stored picture's width and height."""
 
     name: str
     left: float
@@ -28,7 +28,7 @@ class Region(NamedTuple):
 
 
 def read_regions(path: str, names: Sequence[str]) -> list[Region]:
-    """From JSON with `width`, `height` and `boxes`, as VCR has. Box i is taken if name i is not empty."""
+    """Read JSON with `width`, `height` and `boxes`, as VCR has. Box i is taken if name i is not empty."""
     if not isinstance(names, list | tuple):
         raise MediaError(path, f"its row's drawn_boxes must be a list of names, not {names!r}")
     try:
@@ -51,14 +51,14 @@ def read_regions(path: str, names: Sequence[str]) -> list[Region]:
 
 
 def colour_of(name: str) -> tuple[int, ...]:
-    """Neither grey nor near black or white. Trained weights depend on it: do not change it."""
+    """Derive a colour that is neither grey nor near black or white. Trained weights depend on it: keep it."""
     hue, lightness, saturation = (byte / 256 for byte in hashlib.blake2b(name.encode(), digest_size=3).digest())
     shares = colorsys.hls_to_rgb(hue, 0.35 + 0.4 * lightness, 0.6 + 0.4 * saturation)
     return tuple(round(255 * share) for share in shares)
 
 
 def painted(rgb: np.ndarray, regions: Sequence[Region]) -> np.ndarray:
-    """For uint8 [height, width, 3]: a faint fill and a solid outline."""
+    """Paint a faint fill and a solid outline on uint8 [height, width, 3]."""
     image = PIL.Image.fromarray(rgb)
     pen = PIL.ImageDraw.Draw(image, "RGBA")
     outline = max(round(OUTLINE_SHARE * min(image.size)), 1)

@@ -63,7 +63,7 @@ class Segment:
 
 
 class OpenSegment:
-    """Each file is opened once, for both picture and sound. `start` and `end` bound the part that decodes."""
+    """A segment's files, each opened once for picture and sound. `start` and `end` bound what decodes."""
 
     has_picture = True
     folder: FrameFolder | None = None  # `picture` is then its first frame
@@ -108,7 +108,7 @@ class OpenSegment:
         self._files.close()
 
     def window(self, seconds: float, place: float) -> tuple[float, float]:
-        """The whole segment if it is short enough; else `place` slides the window from 0, first, to 1, last."""
+        """Cut a window, which `place` slides from 0, first, to 1, last. A short segment is taken whole."""
         slack = max(self.end - self.start - seconds, 0)
         offset = place * slack
         period = self._frame_period
@@ -128,7 +128,7 @@ class OpenSegment:
         return self._stored.frame_period if self._stored and self.has_picture else 0.0
 
     def key_frame_by(self, time: float) -> float:
-        """The time of the key frame that the frame at `time` is decoded from."""
+        """Find the time of the key frame that the frame at `time` is decoded from."""
         if self.folder or self.is_still:
             return time
         with self.picture.reporting():
@@ -144,7 +144,7 @@ class OpenSegment:
             return self._at_full_level(read_waveform(self.sound, start, end, rate))
 
     def stream_frames(self, times: Iterable[float], canvas: Canvas) -> Iterator[np.ndarray]:
-        """As `frames`, one at a time. Until the last is taken, only `stream_waveforms` may read the segment."""
+        """Yield `frames` one at a time. Until the last is taken, only `stream_waveforms` may read the segment."""
         if self.folder:
             yield from self.folder.stream_frames(times, canvas, self.regions)
             return
@@ -152,7 +152,7 @@ class OpenSegment:
             yield from stream_frames(self.picture, times, canvas, self.regions)
 
     def stream_waveforms(self, windows: Iterable[Span], rate: int) -> Generator[np.ndarray, None, None]:
-        """As `waveform` for each, if there is sound."""
+        """Yield `waveform` of each window. The segment must have sound."""
         assert self.sound is not None
         with self.sound.reopened() as file:  # the frames are read at another place
             yield from map(self._at_full_level, stream_waveforms(file, windows, rate))
@@ -162,7 +162,7 @@ class OpenSegment:
 
 
 def consecutive_windows(start: float, end: float, seconds: float, stride: float | None = None) -> list[Span]:
-    """One begins every `stride` seconds, until one reaches the end, where it is cut. By default they touch."""
+    """Begin a window every `stride` seconds until one reaches the end and is cut. By default they touch."""
     stride = stride or seconds
     length = end - start - 1e-3 * seconds  # no last window of a few samples
     until_end_is_reached = 1 + math.ceil((length - seconds) / stride)

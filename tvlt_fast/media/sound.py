@@ -36,12 +36,12 @@ class _Decoded(NamedTuple):
 
 
 def read_waveform(file: Container, start: float, end: float, rate: int = SAMPLE_RATE) -> np.ndarray:
-    """float32 samples. Where the track has nothing, because it starts late or has a gap, there is silence."""
+    """Decode float32 samples. Where the track starts late or has a gap, there is silence."""
     return _waveform(file, _decode_from(file, start - LEAD_IN), start, end, rate)
 
 
 def stream_waveforms(file: Container, windows: Iterable[Span], rate: int) -> Iterator[np.ndarray]:
-    """As `read_waveform` for windows in rising order, but a packet that several of them share is decoded once.
+    """Yield `read_waveform` of windows in rising order, decoding a packet that several share only once.
 
     Nothing else may read from the file until the last has been taken.
     """
@@ -219,7 +219,7 @@ class _Converter:
             return self.convert(is_last=True)
 
     def close(self) -> None:
-        """PyAV's filter graph and its filters refer to each other, so their buffers would wait for a collection."""
+        """Free the resampler's buffers now. PyAV's filter graph has cycles, so they would wait for a collection."""
         graphs = [held for held in gc.get_referents(self._resampler) if isinstance(held, av.filter.Graph)]
         for held in gc.get_referents(*graphs):
             if isinstance(held, dict | list):

@@ -43,7 +43,7 @@ def read(folder: Path) -> Manifest | None:
 
 
 def read_kinetics_table(path: Path) -> Manifest | None:
-    """The clips that one of Kinetics' own tables lists; None for any other file."""
+    """Read the clips that one of Kinetics' own tables lists; None for any other file."""
     if not kinetics.is_table(path):
         return None
     folder = path.absolute().parent

@@ -49,7 +49,7 @@ def read_ucf_101(folder: Path) -> pa.Table:
 
 
 def read_speech_commands(folder: Path) -> pa.Table:
-    """Its lists name the held-out files, and the rest are for training. The long recordings of noise are no class."""
+    """Hold out the files that its two lists name, and leave out the long recordings of noise."""
     paths = pa.array(sorted(files_below(folder, (".wav",))))
     parts = pc.extract_regex(paths, r"^(?P<label>[^/]+)/(?P<speaker>[^/_]+)_nohash_\d+\.wav$")
     splits = pa.repeat("train", len(paths))

@@ -29,7 +29,7 @@ def lines_of(path: Path) -> list[str]:
 
 
 def json_lines(path: Path) -> Iterator[Any]:
-    """One at a time, as the file may be large."""
+    """Yield one object at a time, as the file may be large."""
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -40,7 +40,7 @@ def json_lines(path: Path) -> Iterator[Any]:
 
 
 def videos_by_id(folder: Path, below: str) -> dict[str, str]:
-    """Downloads come in mixed formats, so a video is found by its name without the suffix."""
+    """Map each video's name without its suffix to its path, as downloads come in mixed formats."""
     found = sorted(files_below(folder / below, VIDEO_SUFFIXES)) if (folder / below).is_dir() else []
     return {os.path.splitext(os.path.basename(path))[0]: f"{below}/{path}" for path in found}
 

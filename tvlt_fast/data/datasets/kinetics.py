@@ -15,7 +15,7 @@ from .common import are_cut, table_of
 
 
 def is_table(path: Path) -> bool:
-    """One of Kinetics' own, to which no column of files has been added."""
+    """Tell whether this is one of Kinetics' own tables, to which no column of files has been added."""
     if path.suffix.lower() != ".csv" or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -28,7 +28,7 @@ def tables_in(folder: Path) -> list[Path]:
 
 
 def read(folder: Path, tables: list[Path] | None = None) -> pa.Table:
-    """Only the videos that are there: no download is complete. With `tables`, only those that these list."""
+    """List the videos that are there, as no download is complete. With `tables`, only those that these name."""
     listed: dict[str, list[dict[str, Any]]] = {}
     for table_path in tables or tables_in(folder):
         for cells in read_table(table_path, ("youtube_id",)).to_pylist():

@@ -11,7 +11,7 @@ CUES = pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": p
 
 
 def read(folder: Path) -> pa.Table:
-    """Only the videos that are there: no download of either is complete."""
+    """List the videos that are there, as no download of either set is complete."""
     how_to = videos_by_id(folder, "videos_ht")
     youtube = videos_by_id(folder, "videos_yt")
     path = folder / "caption.json"

@@ -11,7 +11,7 @@ from .common import lines_of, read_json, table_of, videos_by_id
 
 
 def read_msr_vtt(folder: Path) -> pa.Table:
-    """AVLnet's split, which the paper follows: Miech's training list, and JSFusion's 1,000 clips to test on."""
+    """Read AVLnet's split, which the paper follows: Miech's training list, and JSFusion's 1,000 test clips."""
     lists = folder / "high-quality/structured-symlinks"
     captions = collections.defaultdict(list)
     for entry in read_json(folder / "annotation/MSR_VTT.json")["annotations"]:
@@ -37,7 +37,7 @@ def read_youcook2(folder: Path) -> pa.Table:
 
 
 def read_crosstask(folder: Path) -> pa.Table:
-    """One row for each annotated step."""
+    """Make a row of each annotated step."""
     steps = {}
     for block in re.split(r"\n\s*\n", (folder / "tasks_primary.txt").read_text("utf-8-sig").strip()):
         task, _title, _address, _count, names = block.strip().splitlines()
@@ -61,7 +61,7 @@ def is_places(folder: Path) -> bool:
 
 
 def read_places(folder: Path) -> pa.Table:
-    """The base paths in the files are their makers' own, so images/ and the folder itself replace absent ones."""
+    """Read its listings. Where their base paths do not exist, images/ and the folder itself are used."""
     rows = []
     for split in ("train", "val"):
         listing = read_json(folder / f"{split}.json")

@@ -33,7 +33,7 @@ def read_authors(folder: Path) -> pa.Table:
 
 
 def read_official(folder: Path) -> pa.Table:
-    """v2 if its files are there, else v1; and all the test questions if they are there, else test-dev."""
+    """Read v2 if its files are there, else v1; and all the test questions if they are there, else test-dev."""
     version = "v2_" if any(folder.glob("v2_*_questions.json")) else ""
     rows = []
     for split, parts in {"train": ["train2014"], "val": ["val2014"], "test": ["test2015", "test-dev2015"]}.items():

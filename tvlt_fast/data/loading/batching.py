@@ -19,7 +19,7 @@ def stack_clips(
     skipped: list[tuple[str, str]],
     headers_only: bool = False,
 ) -> Batch:
-    """`partners` has the place of each clip's partner. Any further `clips` only lend their frames."""
+    """Make a batch. `partners` has the place of each clip's partner; any further `clips` only lend frames."""
     own = clips[: len(partners)]
     infos = []
     for clip, place in zip(own, partners, strict=True):

@@ -109,7 +109,7 @@ class DaliPrefetcher(_Attempts):
 
 
 class ShardDecoder(_Attempts):
-    """Each worker makes a decoder of its own when it first needs one, and the workers share out the GPUs."""
+    """Decodes frames for `prepare`. Each worker makes its own DALI decoder, and they share out the GPUs."""
 
     def __init__(self, asked: str, manifest: Manifest, settings: ClipSettings, workers: int) -> None:
         # Unlike is_available(), this does not start CUDA, which a forked worker could then not use.

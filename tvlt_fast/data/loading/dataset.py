@@ -78,7 +78,7 @@ class ClipDataset(torch.utils.data.Dataset[Sample]):
     def batches(
         self, batch_size: int, *, epoch: int = 0, seed: int = 0, workers: int = -1, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
-        """One epoch from the trainer's own loader, which also outlives a file that crashes or hangs the decoder.
+        """Yield one epoch from the trainer's own loader, which survives a file that crashes or hangs the decoder.
 
         In training, every choice follows from `seed` and `epoch`, and all ranks get equally many whole batches: the
         last is filled up from the next epoch. Otherwise each row comes once.
@@ -114,7 +114,7 @@ class ClipDataset(torch.utils.data.Dataset[Sample]):
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
-    """Each clip's negative for matching is its neighbour, or failing that the next clip from another video."""
+    """Stack samples into a batch. A clip's negative is its neighbour, or else the next clip from another video."""
     clips = [sample.clip for sample in samples if sample.clip is not None]
     videos = [clip.info.origin[0] for clip in clips]
     partners = []

@@ -60,7 +60,7 @@ class _Sample:
 def choose_decoder(
     asked: str, manifest: Manifest, settings: ClipSettings, device: torch.device, workers: int, forked: bool = False
 ) -> DaliCodecs:
-    """Logs the reason if it is PyAV after all. "dali" is "auto" without the race, and with BT.709 video too.
+    """Choose what DALI decodes, and log why if nothing. "dali" is "auto" with no race, and with BT.709 too.
 
     With `forked`, this process never touches the GPU, so that those which it forks later still can.
     """

@@ -39,7 +39,7 @@ def open_row(manifest: Manifest, row: int, verify_all: bool = False) -> OpenSegm
 
 @dataclasses.dataclass(frozen=True)
 class RowDecoder:
-    """Raises MediaError for a row that cannot be read, or that lacks something which `needs` requires."""
+    """Decodes rows. It raises MediaError for one that cannot be read, or lacks what `needs` requires."""
 
     manifest: Manifest
     settings: ClipSettings

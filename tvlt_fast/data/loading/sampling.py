@@ -20,7 +20,7 @@ class Job:
 
 
 def partner_position(position: int, total: int | None = None) -> int:
-    """In a single pass over an odd `total`, the last clip borrows from the one before."""
+    """Give the position whose frames are this one's negative. The last of an odd `total` takes the one before."""
     return max(position - 1, 0) if position ^ 1 == total else position ^ 1
 
 
@@ -31,7 +31,7 @@ def position_random(seed: int, position: int) -> np.random.Generator:
 def make_jobs(
     spans: Iterable[range], rows: int, seed: int, total: int | None = None, shuffled: bool = True
 ) -> Iterator[Job]:
-    """Unless `shuffled`, rows come in their own order and borrow no partners."""
+    """Make a job of each span. Unless `shuffled`, rows come in their own order and borrow no partners."""
     if not shuffled:
         yield from (Job(span, dict(zip(span, span, strict=True))) for span in spans)
         return
@@ -46,6 +46,6 @@ def make_jobs(
 
 
 def share_out(positions: range, rank: int, ranks: int, micro_batch: int) -> list[range]:
-    """This rank's micro-batches of a step. Ranks' shares differ by at most one clip."""
+    """Split a step into this rank's micro-batches. Ranks' shares differ by at most one clip."""
     mine = positions[rank * len(positions) // ranks : (rank + 1) * len(positions) // ranks]
     return [mine[at : at + micro_batch] for at in range(0, len(mine), micro_batch)]

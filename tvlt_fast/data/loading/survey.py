@@ -31,7 +31,7 @@ class Finding:
 
 
 def survey(manifest: Manifest, workers: int, decode: bool, captions: bool = False) -> Iterator[Finding]:
-    """A finding for each row, as it is ready. With `decode`, all the sound and two frames a second are decoded;
+    """Yield a finding for each row. With `decode`, all the sound and two frames a second are decoded;
     without, the first frame only. With `captions`, those are read too.
     """
     pool = Workers(min(workers, len(manifest)))

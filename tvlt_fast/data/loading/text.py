@@ -13,7 +13,7 @@ NEARBY_CAPTIONS = 8
 
 
 def own_text(cells: Cells, columns: tuple[str, ...], random: np.random.Generator | None = None) -> str | None:
-    """From the first of these columns that is filled. Of several descriptions, a `random` one, or else the first."""
+    """Read the first of these columns that is filled. Of several descriptions, take a `random` one, or the first."""
     text = next((cells[name] for name in columns if cells.get(name) not in (None, [])), None)
     if isinstance(text, list):
         text = text[random.integers(len(text)) if random else 0]
@@ -21,7 +21,7 @@ def own_text(cells: Cells, columns: tuple[str, ...], random: np.random.Generator
 
 
 def with_text(clip: ClipInfo, text: str | None, cues: list[Cue] | None, segment: Span, window: Span) -> ClipInfo:
-    """Without captions, the text is taken as spoken evenly through the segment."""
+    """Add the words within the window. Without captions, the text is spread evenly over the segment."""
     if window[0] == window[1]:  # an image
         segment = window = 0.0, 1.0
     words = words_within([Cue(*segment, text or "")] if cues is None else cues, *window)

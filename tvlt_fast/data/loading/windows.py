@@ -61,7 +61,7 @@ class WindowReader:
     spread: bool = False  # use smaller batches where full ones would leave workers idle, at the cost of other rounding
 
     def batches(self, rows: range, workers: int, pin_memory: bool = False) -> Generator[WindowBatch, None, None]:
-        """In no particular order, but which windows share a batch does not depend on `workers`, unless `spread`."""
+        """Yield all windows, in no set order. Unless `spread`, which share a batch does not depend on `workers`."""
         check_serves(self.manifest, self.settings)
         unopened = len(rows)
         put_off: dict[int, Span] = {}

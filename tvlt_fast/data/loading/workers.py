@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 
 
 def still_alive(pieces: int = 1) -> None:
-    """Work that is long by nature calls this before its next `pieces`, so as not to count as hung."""
+    """Restart the hang timer for the next `pieces` of work that is long by nature."""
     if _is_our_worker:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the default ends the process, even inside C code
         signal.alarm(pieces * DECODE_SECONDS)
@@ -75,7 +75,7 @@ class Workers:
     def map(
         self, work: Callable[[Job], Result], jobs: Iterable[Job], *, in_order: bool = True, pin_memory: bool = False
     ) -> Generator[Result, None, None]:
-        """Only a worker's death makes its job run again. An error in `work` is raised here."""
+        """Yield `work` of each job. A job runs again only if its worker dies; an error in `work` is raised here."""
         numbered = enumerate(jobs)
         unanswered: dict[int, Job] = {}
 

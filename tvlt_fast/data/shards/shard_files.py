@@ -54,12 +54,12 @@ class Shard:
 
 
 def member_paths(folder: Path, member: int) -> tuple[Path, Path]:
-    """A row's video and its record, while they wait to be packed."""
+    """Name a row's video and its record, while they wait to be packed."""
     return folder / f"{member:09}.mp4", folder / f"{member:09}.json"
 
 
 def write_record(folder: Path, member: int, cells: Cells, entry: Entry) -> None:
-    """Comes after the video, as it says that the video is there."""
+    """Write a row's record. Call it after the video is written, as it marks the video as whole."""
     video, record = member_paths(folder, member)
     with video.open("rb") as file:
         content = {"cells": cells, "entry": entry | {"shard_crc32": block_checksums(file)}}
@@ -67,7 +67,7 @@ def write_record(folder: Path, member: int, cells: Cells, entry: Entry) -> None:
 
 
 def read_waiting(folder: Path) -> pa.Table:
-    """The entries of the whole rows that wait in the work folder."""
+    """Read the entries of the whole rows that wait in the work folder."""
     entries = []
     for record in sorted(folder.glob("[0-9]*.json")):
         with contextlib.suppress(OSError, ValueError), record.with_suffix(".mp4").open("rb") as video:
@@ -90,7 +90,7 @@ def pack(folder: Path, members: list[int], path: Path) -> None:
 
 
 def read_shard(path: Path) -> Shard:
-    """Reads all of it."""
+    """Read and verify all of a shard."""
     entries = []
     size = 2 * tarfile.BLOCKSIZE  # the archive's end mark
     for tar, video, record in _pairs(path):

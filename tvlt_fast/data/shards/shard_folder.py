@@ -30,7 +30,7 @@ logger = logging.getLogger("tvlt_fast")
 
 
 def refuse_foreign(out: Path) -> None:
-    """Before anything is written. The names that `prepare` uses are its own only beside its own shards.json."""
+    """Raise unless `out` is empty or has our shards.json, so that nobody else's files are replaced."""
     if shard_index.is_prepared(out):
         shard_index.read_plan(out)
     elif out.exists() and not out.is_dir():
@@ -40,7 +40,7 @@ def refuse_foreign(out: Path) -> None:
 
 
 class ShardFolder:
-    """Rows are recognised by their keys, so the source may gain rows, or lose or fix those that were skipped."""
+    """Keeps track of the stored rows by their keys, so the source may gain rows, or fix skipped ones."""
 
     def __init__(self, out: Path, manifest: Manifest, settings: dict[str, Any]) -> None:
         self.out = out
@@ -95,7 +95,7 @@ class ShardFolder:
         return pa.array([is_replaced(self.manifest, entry) for entry in cells], pa.bool_())
 
     def with_rows(self, parts: list[pa.Table]) -> pa.Table:
-        """These entries, each once and in the source's order, with `row` saying where each is in the source now."""
+        """Join these entries, each once and in the source's order, with `row` saying where each is in it now."""
         entries = pa.concat_tables([shard_files.ENTRIES.empty_table(), *parts])
         keys = entries["key"].fill_null(0).to_numpy()
         places = self._key_order[np.searchsorted(self.keys, keys, sorter=self._key_order) % len(self.keys)]
@@ -120,7 +120,7 @@ class ShardFolder:
         self._has_grown = True
 
     def finish(self, index: pa.Table, skipped: list[dict[str, Any]]) -> None:
-        """Files that would come out the same are left as they are."""
+        """Write the index and the list of skipped rows, unless they would come out the same."""
         old = self._read_index()
         if old is None or files.read_json_lines(self.out / shard_index.SKIPPED_FILE) != skipped:
             files.write_text(self.out / shard_index.SKIPPED_FILE, files.json_lines(skipped))

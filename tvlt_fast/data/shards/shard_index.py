@@ -41,7 +41,7 @@ def read_plan(folder: Path) -> dict[str, Any]:
 
 
 def stored_source(folder: Path) -> str | None:
-    """The checksum that shards of format version 1 have of their source, for `open_source`."""
+    """Read the checksum that shards of format version 1 have of their source, for `open_source`."""
     return read_plan(folder).get("source") if is_prepared(folder) else None
 
 
@@ -53,7 +53,7 @@ def open_shards(folder: Path) -> Manifest:
 
 
 def read_index(path: Path) -> Manifest:
-    """As it was written: its columns were checked and tidied when the source was read."""
+    """Read an index as it was written: its columns were checked and tidied when the source was read."""
     try:
         table = pyarrow.parquet.read_table(path, page_checksum_verification=True)
         table.select(["video", "source_video", *STORED_COLUMNS])
@@ -64,12 +64,12 @@ def read_index(path: Path) -> Manifest:
 
 
 def skipped_sources(folder: Path) -> list[str]:
-    """The file of each row that `prepare` left out."""
+    """List the file of each row that `prepare` left out."""
     return [str(row.get("file")) for row in files.read_json_lines(folder / SKIPPED_FILE)]
 
 
 def check_serves(manifest: Manifest, settings: ClipSettings) -> None:
-    """Shards keep only some frames, at one size. Raise if these clips would need others."""
+    """Raise if these clips need frames that the shards did not keep, or at another size."""
     if not manifest.is_prepared:
         return
     plan = read_plan(manifest.root)

@@ -29,7 +29,7 @@ def block_checksums(file: IO[bytes]) -> list[int]:
 
 
 def stored_checksums(manifest: Manifest, row: int) -> np.ndarray | None:
-    """None for a plain file, and for a row that was stored in format version 1."""
+    """Give a stored row's checksums; None for a plain file, and for a row in format version 1."""
     if not manifest.has("shard_crc32"):
         return None
     cell = manifest.table["shard_crc32"][row]

@@ -26,7 +26,7 @@ def source_checksum(manifest: Manifest, row: int, with_captions: bool) -> int | 
 
 
 def is_replaced(manifest: Manifest, entry: dict) -> bool:
-    """A source that is gone, or no longer opens, does not count: the stored clip is then the only one there is."""
+    """Tell whether a row's source has changed. One that is gone or does not open has not: the clip is all there is."""
     row = entry["row"]
     segment = manifest.segment(row)
     if entry["source_crc32"] is not None:

@@ -22,7 +22,7 @@ _INSTALL = 'pip install -e ".[speech]"'
 
 
 class Speaker:
-    """`voice` is a Piper voice's .onnx file, or a name in rhasspy/piper-voices such as en_US-ljspeech-medium."""
+    """Speaks text in a Piper `voice`: an .onnx file, or a name such as en_US-ljspeech-medium."""
 
     def __init__(self, voice: str) -> None:
         self.name = voice
@@ -37,7 +37,7 @@ class Speaker:
             raise SettingError(f"the voice {voice} cannot be loaded: {error}") from error
 
     def speak(self, text: str) -> np.ndarray:
-        """Mono at 44.1 kHz; empty if the text has nothing to pronounce."""
+        """Return mono sound at 44.1 kHz, which is empty if the text has nothing to pronounce."""
         sentences = list(self._voice.synthesize(text.replace("[[", "[ [")))  # Piper takes [[ ]] for phonemes
         if not sentences:
             return np.zeros(0, np.float32)
@@ -69,7 +69,7 @@ def _download(voice: str, suffix: str) -> str:
 
 
 class Transcriber:
-    """`model` is a Whisper model's Hugging Face id or folder."""
+    """Transcribes speech with a Whisper `model`, given as a Hugging Face id or a folder."""
 
     def __init__(self, model: str, device: torch.device) -> None:
         self.name = model
@@ -94,7 +94,7 @@ class Transcriber:
         return cues
 
     def listen(self, waveform: np.ndarray) -> list[Cue]:
-        """Up to 30 s at 16 kHz."""
+        """Transcribe up to 30 s at 16 kHz."""
         if not speech_spans(
             waveform / max(np.abs(waveform).max(), 1e-2), WHISPER_RATE
         ):  # Whisper invents words for silence

@@ -37,7 +37,7 @@ def transcode(
     progress: Callable[[], None],
     speech: np.ndarray | None = None,
 ) -> ShardEntry:
-    """`progress` is called after each piece. `speech`, if given, takes the place of the segment's own sound."""
+    """Write the segment to `path`, calling `progress` after each piece. Any `speech` replaces its own sound."""
     gain = 1.0
     while True:
         try:

@@ -17,7 +17,7 @@ _FLAT_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:[,\s]++|(?=\])))*+\]")
 
 
 def decoded(column: str, cell: Any) -> Any:
-    """Any other cell is returned as it is."""
+    """Parse a cell that holds a list or a mapping as text. Any other is returned as it is."""
     if column not in LIST_COLUMNS or not isinstance(cell, str) or cell[:1] + cell[-1:] not in ("[]", "{}", "()"):
         return cell
     value = _parsed(cell) if len(cell) <= MAX_LENGTH else None

@@ -24,7 +24,7 @@ BATCH_ROWS = 2**18
 
 
 def content_keys(manifest: Manifest) -> np.ndarray:
-    """Of everything but a row's paths: its times, labels, text and captions."""
+    """Hash everything in each row but its paths: its times, labels, text and captions."""
     keys = np.zeros(len(manifest), np.uint64)
     for name in set(manifest.table.column_names) - {ROW, "source_video", *PATH_COLUMNS, *STORAGE_COLUMNS}:
         column = manifest.table[name]
@@ -39,7 +39,7 @@ def paths_of(manifest: Manifest) -> pa.Table:
 
 
 def path_keys(paths: pa.Table, folders: bool = True) -> np.ndarray:
-    """What the paths add to a row's key. Without `folders`, only the files' own names count."""
+    """Hash each row's paths. Without `folders`, only the files' own names count."""
     keys = np.zeros(len(paths), np.uint64)
     for name in PATH_COLUMNS:
         keys += _hash_cells(name, paths[name] if folders else _file_names(paths[name]))
@@ -51,7 +51,7 @@ def row_keys(manifest: Manifest) -> np.ndarray:
 
 
 def distinct_rows(manifest: Manifest) -> tuple[Manifest, np.ndarray]:
-    """The first of the rows that have the same labels and other cells, and for every row which of those it is like.
+    """Keep the first of the rows with equal labels and other cells, and say which of those each row equals.
 
     Python then reads a few hundred rows of a large set of classes, not millions.
     """
@@ -64,12 +64,12 @@ def distinct_rows(manifest: Manifest) -> tuple[Manifest, np.ndarray]:
 
 
 def distinct_cells(manifest: Manifest) -> Iterator[Cells]:
-    """Lazy, so that it costs nothing for a task that reads none."""
+    """Yield the cells of the distinct rows, lazily, so that a task which reads none pays nothing."""
     yield from distinct_rows(manifest)[0].all_cells()
 
 
 def number_repeats(keys: np.ndarray) -> np.ndarray:
-    """Rows that say the same get keys of their own, by adding how many came before."""
+    """Make equal keys distinct, by adding to each how many came before it."""
     in_order = np.sort(keys)  # many times faster than argsort, which only the repeats then need
     repeated = in_order[1:][in_order[1:] == in_order[:-1]]
     places = np.flatnonzero(pc.is_in(keys, pa.array(repeated)))
@@ -81,7 +81,7 @@ def number_repeats(keys: np.ndarray) -> np.ndarray:
 
 
 def fingerprint(keys: np.ndarray) -> str:
-    """Changes with the rows or their order."""
+    """Sum the keys up in a line that changes with the rows or their order."""
     checksum = hashlib.blake2b(np.ascontiguousarray(keys, "<u8").data, digest_size=8)
     return f"{len(keys)} rows, checksum {checksum.hexdigest()}"
 

@@ -20,7 +20,7 @@ def row_groups(manifest: Manifest, videos: pa.DictionaryArray, group_by: str) ->
 
 
 def group_names(manifest: Manifest, group_by: str) -> pa.ChunkedArray | None:
-    """Each row's group: its cell in the column `group_by`, else in `group`, else the group in a UCF-101 file name."""
+    """Name each row's group: by the column `group_by`, else by `group`, else by a UCF-101 file name."""
     column = tidy_name(group_by)
     if column == NO_GROUPS:
         return None

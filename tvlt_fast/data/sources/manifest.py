@@ -6,7 +6,7 @@ It stays in Arrow's buffers, which forked workers share, so ten million rows are
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ from ...media.segment import Member, Segment, ShardEntry
 from .cells import decoded
 from .listing import as_text, path_below
 from .tables import ROW, read_table
-from .time_columns import find_time_columns
+from .time_columns import seconds_in, with_start_and_end
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val")
@@ -37,7 +37,6 @@ PLACE_COLUMNS += PICTURE_COLUMNS + MEMBER_COLUMNS
 CUES = pa.list_(
     pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string(), "word_offsets": pa.list_(pa.float64())})
 )
-_TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Manifest:
             found = next((name for name in (ours, *theirs) if name in table.column_names), None)
             table = table.rename_columns([ours if name == found else name for name in table.column_names])
         raw = cls(str(path), path.parent, table)
-        return cls.of(raw.name, raw.root, raw._with_start_and_end() if len(raw) else raw.table)
+        return cls.of(raw.name, raw.root, with_start_and_end(raw, raw._main_files()) if len(raw) else raw.table)
 
     @classmethod
     def of(cls, name: str, root: Path, table: pa.Table) -> Self:
@@ -70,7 +69,13 @@ class Manifest:
         columns = dict(zip(table.column_names, table.columns, strict=True))
         columns["video"] = raw._main_files()
         columns.pop("image", None)
-        tidiers = {"audio": raw._paths, "start": raw._seconds, "end": raw._seconds, "split": raw._splits}
+        seconds = functools.partial(seconds_in, raw)
+        tidiers: dict[str, Callable[[str], pa.ChunkedArray]] = {
+            "audio": raw._paths,
+            "start": seconds,
+            "end": seconds,
+            "split": raw._splits,
+        }
         tidiers |= {"captions": raw._captions, "boxes_file": raw._paths, "folder_frame_rate": raw._frame_rates}
         columns |= {column: tidy(column) for column, tidy in tidiers.items() if column in columns}
         if "audio" in columns:  # a sound with no picture is its row's main file
@@ -131,7 +136,7 @@ class Manifest:
         return time + (self.cell(row, "source_start") or 0.0)
 
     def describe(self, row: int) -> Cells:
-        """Which clip a result is about, in the user's own terms."""
+        """Say which clip a result is about, in the user's own terms."""
         start, end = self.cell(row, "start"), self.cell(row, "end")
         if self.is_prepared:
             start = self.source_time(row, 0)
@@ -145,7 +150,7 @@ class Manifest:
 
     @functools.cached_property
     def own_columns(self) -> list[str]:
-        """Those that are about what a clip means, not about where it is."""
+        """The columns that say what a clip means, and not where it is."""
         return [name for name in self.table.column_names if name not in PLACE_COLUMNS]
 
     def cells(self, row: int) -> Cells:
@@ -157,7 +162,7 @@ class Manifest:
                 yield {name: decoded(name, cell) for name, cell in cells.items()}
 
     def caption_file(self, row: int) -> str | None:
-        """The one that the row's cell names, or else the one beside its video."""
+        """Find the caption file that the row's cell names, or else the one beside its video."""
         given = self.cell(row, "captions")
         if given is not None or self.is_prepared or self.has(ARCHIVE):
             return str(self.root / given) if isinstance(given, str) else None
@@ -169,7 +174,7 @@ class Manifest:
             raise
 
     def cues(self, row: int) -> list[Cue] | None:
-        """The row's timed captions: in its cell, or in its caption file."""
+        """Read the row's timed captions, from its cell or from its caption file."""
         given = self.cell(row, "captions")
         if not isinstance(given, list):
             path = self.caption_file(row)
@@ -184,7 +189,7 @@ class Manifest:
         return dataclasses.replace(self, table=self.table.filter(keep))
 
     def with_cells(self, cells: Cells) -> Self:
-        """The same value in every row of these columns."""
+        """Give every row the same value in these columns."""
         replaced = [*cells, *(("#audio_offset", "#audio_size") if "audio" in cells else ())]
         table = self.table.drop_columns([name for name in replaced if self.has(name)])
         for name, value in cells.items():
@@ -193,7 +198,7 @@ class Manifest:
         return dataclasses.replace(self, table=table)
 
     def sample(self, most: int) -> Self:
-        """Always the same rows, and no more than `most`."""
+        """Take at most `most` rows, always the same ones."""
         return self.select(np.random.default_rng(0).permutation(len(self)) < most)
 
     def refuse_rows(self, wrong: Any, column: str, problem: str) -> None:
@@ -243,23 +248,6 @@ class Manifest:
             raise DataError(f"{self.name}: captions must name a file, or list objects with start, end and text")
         return self.table[column]
 
-    def _with_start_and_end(self) -> pa.Table:
-        """The table, with columns such as start_time or duration turned into these two."""
-        found = find_time_columns(self.name, self.table, self._main_files())
-        times = {
-            role: pc.multiply(self._seconds(column.name), column.unit)
-            for role, column in found.items()
-            if column.name not in ("start", "end")
-        }
-        table = self.table.drop_columns([found[role].name for role in times])
-        if "duration" in times:
-            self.refuse_rows(pc.equal(times["duration"], 0), found["duration"].name, "must be more than 0")
-            start = times["start"] if "start" in times else self._seconds("start")
-            times["end"] = pc.add(pc.fill_null(start, 0.0), times.pop("duration"))
-        for role, seconds in times.items():
-            table = table.append_column(role, seconds)
-        return table
-
     def _splits(self, column: str) -> pa.ChunkedArray:
         places = pc.index_in(pc.utf8_lower(self.text(column)), pa.array(list(SPLITS)))
         self.refuse_rows(pc.is_null(places), column, "must be train, val or test")
@@ -271,37 +259,6 @@ class Manifest:
         is_positive = pc.match_substring_regex(cells, r"^(0*[1-9]\d*\.?\d*|0*\.0*[1-9]\d*)$")
         self.refuse_rows(pc.invert(is_positive), column, "must be a number of frames a second, more than 0")
         return cells.cast(pa.float64())
-
-    def _seconds(self, column: str) -> pa.ChunkedArray:
-        try:
-            is_number = not pa.types.is_temporal(self.table[column].type)
-            seconds = self.table[column].cast(pa.float64()) if is_number else self._parse_times(column)
-        except pa.ArrowException:
-            seconds = self._parse_times(column)
-        seconds = pc.if_else(pc.is_nan(seconds), None, seconds)  # how pandas writes an empty cell
-        self.refuse_rows(pc.or_(pc.less(seconds, 0), pc.is_inf(seconds)), column, "must be 0 or more seconds")
-        return seconds
-
-    def _parse_times(self, column: str) -> pa.ChunkedArray:
-        """Seconds with a decimal comma, and [hours:]minutes:seconds."""
-        if pa.types.is_duration(self.table[column].type):
-            return pc.divide(
-                self.table[column].cast(pa.duration("ns")).cast(pa.int64()).cast(pa.float64(), safe=False), 1e9
-            )
-        cells = self.text(column)
-        parts = pc.extract_regex(cells, _TIME)
-        over_59 = pc.match_substring_regex(cells, r":(?:[6-9]\d|\d{3})")
-        unread = pc.and_(pc.is_valid(cells), pc.or_kleene(pc.is_null(parts), over_59))
-        self.refuse_rows(unread, column, "is not a time; write seconds, such as 62.5, or 00:01:02.5")
-        # 1,234 is a little over one second only where other cells show that the comma is a decimal one.
-        grouped = pc.match_substring_regex(cells, r"^[1-9]\d{0,2},\d{3}$")
-        if not pc.any(pc.and_not(pc.match_substring(cells, ","), grouped)).as_py():
-            self.refuse_rows(grouped, column, "could be thousands or a decimal; write it with a point or no comma")
-        hours, minutes, seconds = (
-            pc.utf8_lpad(pc.replace_substring(pc.struct_field(parts, part), ",", "."), 1, "0").cast(pa.float64())
-            for part in ("hours", "minutes", "seconds")
-        )
-        return pc.add(pc.multiply(pc.add(pc.multiply(hours, 60), minutes), 60), seconds)
 
 
 def _as_cue(listed: dict[str, Any]) -> Cue:

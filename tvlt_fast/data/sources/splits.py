@@ -23,7 +23,7 @@ logger = logging.getLogger("tvlt_fast")
 
 
 def real_names(manifest: Manifest) -> pa.DictionaryArray:
-    """Each row's video by one name: its path from the manifest's folder, with every link followed."""
+    """Give each row's video one name: its path from the manifest's folder, with every link followed."""
     written = manifest.sources.cast(pa.large_string()).combine_chunks().dictionary_encode()
     if manifest.is_prepared:
         return written
@@ -31,7 +31,7 @@ def real_names(manifest: Manifest) -> pa.DictionaryArray:
     links: list[bytes] = []
 
     def real_folder(folder: str) -> str:
-        """Also notes the links in it. One listing is far cheaper than a look-up for every file."""
+        """Resolve a folder and note the links in it. One listing is far cheaper than a look-up for every file."""
         real = os.path.join(root, folder)
         with contextlib.suppress(OSError, ValueError):
             real = os.path.realpath(real)
@@ -48,7 +48,7 @@ def real_names(manifest: Manifest) -> pa.DictionaryArray:
 
 
 def with_folders(paths: pa.Array, renamed: Callable[[str], str]) -> pa.Array:
-    """The normalised paths as bytes, with each folder `renamed`. Python sees only the folders, as files are many."""
+    """Normalise paths to bytes, with each folder `renamed`. Python sees only the folders, as files are many."""
     parts = pc.extract_regex(paths, r"(?s)^(?P<folder>.*/)?(?P<name>[^/]*)$")
     folders = parts.field("folder").dictionary_encode()
     new_folders = [renamed(folder) for folder in folders.dictionary.to_pylist()]
@@ -162,7 +162,7 @@ def _stratified_hold_out(
 
 
 def rows_of_split(manifest: Manifest, split: str | None) -> tuple[str, Manifest]:
-    """The split that the `split` column names so, and its rows; by default test, else val."""
+    """Select a split's rows by the `split` column, by default test or else val, and return its name too."""
     for name in [split] if split else ["test", "val"]:
         if manifest.has("split"):
             rows = manifest.select(pc.equal(manifest.table["split"], name))

@@ -38,7 +38,7 @@ class MissingColumn(DataError):
 
 
 def read_table(path: Path, key_columns: tuple[str, ...]) -> pa.Table:
-    """Text is stripped, blank cells are null and blank rows are dropped. One of `key_columns` must be there."""
+    """Read a table that has one of `key_columns`. Text is stripped, blank cells are null, blank rows dropped."""
     suffix = path.suffix.lower()
     try:
         if suffix in JSON_SUFFIXES:
@@ -95,9 +95,9 @@ def _lists_paths(path: Path) -> bool:
 
 
 def _read_paths_and_labels(path: Path) -> tuple[pa.Table, np.ndarray]:
-    lines = dict(_filled_lines(path))
+    lines = {number: line for number, line in _filled_lines(path) if line.strip(",;")}
     found = [_PATH_AND_REST.fullmatch(line[:4096]) for line in lines.values()]
-    rests = [parts[4] or "" for parts in found if parts]
+    rests = [parts[4] for parts in found if parts and parts[4]]
     # mmaction2 lists any number of classes. The same number in every row could be times or counts of frames.
     lists_classes = (
         all(re.fullmatch(r"[\d ]*", rest) for rest in rests) and len({len(rest.split()) for rest in rests}) > 1
@@ -152,7 +152,7 @@ def _read_mixed_json_lines(path: Path) -> tuple[pa.Table, np.ndarray]:
 
 
 def as_column(cells: list[Any]) -> pa.Array:
-    """Cells of several types become text, as they would be in a CSV file."""
+    """Make a column of Python values. Those of several types become text, as they would be in a CSV file."""
     cells = [None if isinstance(cell, float) and math.isnan(cell) else cell for cell in cells]
     if len({type(cell) for cell in cells if cell is not None}) == 1:
         with contextlib.suppress(pa.ArrowException, OverflowError):

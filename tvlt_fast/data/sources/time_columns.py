@@ -1,13 +1,17 @@
-"""Which of a manifest's columns say what part of the video a row is about, under the names that people give them."""
+"""Reads which part of its file a row is about, under the column names and in the forms that people use."""
 
 import dataclasses
 import logging
 import re
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import DataError
+
+if TYPE_CHECKING:
+    from .manifest import Manifest
 
 ROLES = dict.fromkeys(("start", "begin", "onset"), "start") | dict.fromkeys(("end", "stop", "finish"), "end")
 ROLES |= {"duration": "duration", "dur": "duration", "offset": "offset"}
@@ -19,6 +23,7 @@ _NAME = re.compile(
 )
 _CUT_OUT = r"_\d{6}_\d{6}\.\w+$"  # how Kinetics names a clip that is cut already
 _PAIRS = (("start", "end"), ("start", "stop"), ("begin", "end"), ("from", "to"), ("t0", "t1"))
+_TIME = r"^(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?(?P<seconds>\d+(?:[.,]\d*)?|[.,]\d+)$"
 _DATE = r"^\d{4}-\d\d-\d\d"
 
 logger = logging.getLogger("tvlt_fast")
@@ -30,8 +35,59 @@ class TimeColumn:
     unit: float | None  # in seconds; None for frames
 
 
-def find_time_columns(source: str, table: pa.Table, videos: pa.ChunkedArray) -> dict[str, TimeColumn]:
-    """By role: start, and end or else duration. Columns named just `start` and `end` come before all others."""
+def with_start_and_end(rows: "Manifest", files: pa.ChunkedArray) -> pa.Table:
+    """Turn columns such as start_time or duration into start and end. `files` has each row's main file."""
+    found = _find_time_columns(rows.name, rows.table, files)
+    times = {
+        role: pc.multiply(seconds_in(rows, column.name), column.unit)
+        for role, column in found.items()
+        if column.name not in ("start", "end")
+    }
+    table = rows.table.drop_columns([found[role].name for role in times])
+    if "duration" in times:
+        rows.refuse_rows(pc.equal(times["duration"], 0), found["duration"].name, "must be more than 0")
+        start = times["start"] if "start" in times else seconds_in(rows, "start")
+        times["end"] = pc.add(pc.fill_null(start, 0.0), times.pop("duration"))
+    for role, seconds in times.items():
+        table = table.append_column(role, seconds)
+    return table
+
+
+def seconds_in(rows: "Manifest", column: str) -> pa.ChunkedArray:
+    try:
+        is_number = not pa.types.is_temporal(rows.table[column].type)
+        seconds = rows.table[column].cast(pa.float64()) if is_number else _parse_times(rows, column)
+    except pa.ArrowException:
+        seconds = _parse_times(rows, column)
+    seconds = pc.if_else(pc.is_nan(seconds), None, seconds)  # how pandas writes an empty cell
+    rows.refuse_rows(pc.or_(pc.less(seconds, 0), pc.is_inf(seconds)), column, "must be 0 or more seconds")
+    return seconds
+
+
+def _parse_times(rows: "Manifest", column: str) -> pa.ChunkedArray:
+    """Read seconds with a decimal comma, and [hours:]minutes:seconds."""
+    if pa.types.is_duration(rows.table[column].type):
+        return pc.divide(
+            rows.table[column].cast(pa.duration("ns")).cast(pa.int64()).cast(pa.float64(), safe=False), 1e9
+        )
+    cells = rows.text(column)
+    parts = pc.extract_regex(cells, _TIME)
+    over_59 = pc.match_substring_regex(cells, r":(?:[6-9]\d|\d{3})")
+    unread = pc.and_(pc.is_valid(cells), pc.or_kleene(pc.is_null(parts), over_59))
+    rows.refuse_rows(unread, column, "is not a time; write seconds, such as 62.5, or 00:01:02.5")
+    # 1,234 is a little over one second only where other cells show that the comma is a decimal one.
+    grouped = pc.match_substring_regex(cells, r"^[1-9]\d{0,2},\d{3}$")
+    if not pc.any(pc.and_not(pc.match_substring(cells, ","), grouped)).as_py():
+        rows.refuse_rows(grouped, column, "could be thousands or a decimal; write it with a point or no comma")
+    hours, minutes, seconds = (
+        pc.utf8_lpad(pc.replace_substring(pc.struct_field(parts, part), ",", "."), 1, "0").cast(pa.float64())
+        for part in ("hours", "minutes", "seconds")
+    )
+    return pc.add(pc.multiply(pc.add(pc.multiply(hours, 60), minutes), 60), seconds)
+
+
+def _find_time_columns(source: str, table: pa.Table, videos: pa.ChunkedArray) -> dict[str, TimeColumn]:
+    """Find the columns for start, and end or else duration. Those named `start` and `end` come first."""
     found = {role: [TimeColumn(role, 1.0)] for role in ("start", "end") if role in table.column_names}
     others = {} if len(found) == 2 else _candidates(table)
     unknown = None if found or others else _unknown_start(table)

@@ -20,13 +20,13 @@ logger = logging.getLogger("tvlt_fast")
 
 
 def label_name(value: object) -> str:
-    """3, 3.0 and "3" have one name, whichever format the manifest has."""
+    """Name a label, so that 3, 3.0 and "3" are the same whichever format the manifest has."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 @functools.lru_cache(maxsize=2**16)
 def label_key(name: str) -> str:
-    """The same for spellings that differ only in case, spacing, Unicode form or a spreadsheet's trailing .0."""
+    """Fold spellings that differ only in case, spacing, Unicode form or a spreadsheet's trailing .0."""
     name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
 
@@ -43,7 +43,7 @@ class LabelIndex:
 
 
 def distinct_labels(names: Iterable[str]) -> list[str]:
-    """One name for each class, sorted: its commonest spelling."""
+    """Name each class by its commonest spelling, and sort them."""
     spellings = collections.defaultdict(list)
     for name, _ in sorted(collections.Counter(names).items(), key=lambda counted: (-counted[1], counted[0])):
         spellings[label_key(name)].append(name)
@@ -80,7 +80,7 @@ def _numbers_in(key: str) -> list[float]:
 
 
 def read_labels(path: str) -> list[str]:
-    """From JSON: a list, each label's index, each index's label, or a Hugging Face config.json that holds one."""
+    """Read JSON: a list, each label's index, each index's label, or a Hugging Face config.json with one."""
     try:
         stored = _in_order(json.loads(Path(path).read_bytes()))
         for index, label in enumerate(stored):
