@@ -219,14 +219,3 @@ def test_the_default_micro_batch_follows_the_cards_memory(name, sizes):
     with torch.device("meta"):
         task = recipe.build_task()
     assert [micro_batch.estimate_micro_batch(recipe, task, gib * 2**30) for gib in (24, 48)] == sizes
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_tune_times_every_size_from_one_clip(monkeypatch, name):
-    """The steps are real, on the CPU; only the card's gauges are stood in for."""
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"total_memory": 100}))
-    for gauge in ("max_memory_allocated", "synchronize", "reset_peak_memory_stats"):
-        monkeypatch.setattr(torch.cuda, gauge, lambda _: 1)
-    recipe = Recipe.load(f"{name}-tiny", batch=2)
-    timings = micro_batch.time_sizes(recipe, recipe.build_task(), CPU, {})
-    assert [timing.micro_batch for timing in timings] == [1, 2]

@@ -48,6 +48,7 @@ class Loop:
         self.ranks = trainer.ranks
         self.signals = trainer.signals
         self.meter = Meter(trainer, feed)
+        self.validator.fit_beside(feed.micro_batch)
         self.step = writer.saved_step
         self.scores: Scores | None = None  # of the latest validation; in the end, of the final weights
 
@@ -94,7 +95,7 @@ class Loop:
             gc.collect()  # the error's frames hold the activations
             torch.cuda.empty_cache()
             self.feed.restart(self.step, smaller)
-            self.validator.limit_micro_batch(smaller)
+            self.validator.fit_beside(smaller)
 
     def _saves_now(self) -> bool:
         return self.step % self.settings.save_every == 0 or self.step == self.settings.steps

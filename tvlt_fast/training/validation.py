@@ -20,6 +20,7 @@ from ..tasks import Task
 from .unreadable import TOLERATED_FILES
 
 FINAL_TRAINING_ROWS = 64  # on which a run with no hold-out checks its final weights
+CLIPS_PER_TRAINED_CLIP = 4  # that fit in validation, which keeps no activations for a backward
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -35,7 +36,9 @@ class Validator:
         if recipe.training.patience and not self.has_rows:
             raise SettingError("--patience needs validation rows: give a split column, or raise --validation-share")
 
-    def limit_micro_batch(self, most: int) -> None:
+    def fit_beside(self, training_micro_batch: int) -> None:
+        """Lower validation's micro-batch, if need be, so that it fits wherever training's does."""
+        most = CLIPS_PER_TRAINED_CLIP * training_micro_batch
         settings = dataclasses.replace(self._recipe.training, micro_batch=min(most, self._micro_batch()))
         self._recipe = dataclasses.replace(self._recipe, training=settings)
 
