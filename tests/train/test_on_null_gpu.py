@@ -2,6 +2,11 @@
 
 import gc
 import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,7 +15,7 @@ import torch
 import tvlt_fast
 from tests import null_gpu
 from tests.media.support import write_video
-from tests.train.support import QUICK
+from tests.train.support import QUICK, finish, train_arguments, wait_until
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.recipes.runtime import micro_batch_for
@@ -112,3 +117,25 @@ def tune():
 
 def test_tune_times_the_sizes_that_fit_and_remembers_the_smallest_fast_one(tmp_path):
     null_gpu.call(tune, sm=75, NULL_GPU_MIB=2048, TVLT_BACKEND="kernel", TORCH_HOME=tmp_path)
+
+
+def trial_is_stuck(process):
+    """Whether the process has a child that has used no processor time for a second, and has used some before."""
+
+    def ticks():
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        return sum(int(Path(f"/proc/{child}/stat").read_text().split()[13]) for child in children)
+
+    before = ticks()
+    time.sleep(1)
+    return ticks() == before > 0
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_run_while_a_kernels_trial_hangs(clips, tmp_path, stop):
+    variables = {"NULL_GPU_HANG": "patch_embedding", "TVLT_TRIAL_SECONDS": 600, "TORCH_HOME": tmp_path / "cache"}
+    command = [sys.executable, "-m", "tvlt_fast", *train_arguments(clips, tmp_path / "run", device="cuda")]
+    with subprocess.Popen(command, env=null_gpu.environment(**variables), stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: trial_is_stuck(process), process)
+        process.send_signal(stop)
+        assert f"Stopped by {stop.name} at step 0" in finish(process, 128 + stop)[1]
