@@ -123,7 +123,7 @@ def wait_until(condition, process):
     while not condition():
         assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
-        time.sleep(0.0005)
+        time.sleep(0.005)
 
 
 def snapshot(folder):

@@ -156,6 +156,10 @@ def test_a_class_folder_that_is_away_is_refused_and_its_hold_out_is_remembered(c
     (tmp_path / "away").rename(folder / "blue")
     train(folder, run, 3, "--accept-changed-data")
     assert held_out(run) == before
+    moved = next(path for path in folder.glob("blue/*") if path.name in before)
+    moved.rename(folder / "red" / moved.name)
+    train(folder, run, 4)
+    assert held_out(run) == before
 
 
 def test_a_video_stays_held_out_though_its_split_becomes_train(clips, tmp_path):

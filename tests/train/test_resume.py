@@ -1,11 +1,13 @@
 """A run that is stopped, killed or damaged resumes as if nothing had happened."""
 
+import functools
 import os
 import random
 import resource
 import shutil
 import signal
-import time
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,9 +28,11 @@ from tests.train.support import (
 from tvlt_fast import Tvlt
 from tvlt_fast.inference.evaluate import Scores
 from tvlt_fast.models.weights.storage import checkpoints_of
+from tvlt_fast.runs import checkpoints
+from tvlt_fast.training.step import Trainer
 
 # With a smaller epsilon, AdamW blows the rounding of a near-zero gradient up into a whole step.
-RUN = {"steps": 30, "save_every": 4, "adam_epsilon": 1e-5}
+RUN = {"steps": 14, "save_every": 4, "validation_rows": 4, "adam_epsilon": 1e-5}
 
 
 @pytest.fixture(scope="module")
@@ -55,17 +59,32 @@ def assert_as_undisturbed(run, undisturbed):
     )
 
 
+def signal_before_step(step, number, delay=0.0, rank="0"):
+    """For a forked process, which signals itself and its workers, within four steps if there is a `delay`."""
+    train_step = Trainer.train_step
+
+    def signalling(trainer, index, *arguments):
+        if index == step and os.environ.get("RANK", "0") == rank:
+            timer.start()
+            timer.join(None if delay == 0 else 0)
+        if index == step + 4 and timer.is_alive():
+            timer.join()
+        return train_step(trainer, index, *arguments)
+
+    timer = threading.Timer(delay, os.killpg, [0, number])
+    Trainer.train_step = signalling
+
+
+def die_while_saving():
+    checkpoints.write_state = lambda *_: os.killpg(0, signal.SIGKILL)
+
+
 def test_sigkill_at_random_moments_and_mid_save(clips, undisturbed, tmp_path):
     moments = random.Random(0)
-    for step, mid_save in ((2, False), (7, True), (13, False), (18, True)):
-        process = Forked(train_arguments(clips, tmp_path, **RUN, workers=1))
-        wait_until(lambda step=step: len(metrics(tmp_path)) >= step, process)
-        if mid_save:
-            wait_until(lambda: any(tmp_path.glob("checkpoints/.step-*")), process)
-        else:
-            time.sleep(moments.uniform(0, 0.1))
-        os.killpg(process.pid, signal.SIGKILL)
-        finish(process, -signal.SIGKILL)
+    for step in (2, 8):
+        die_soon = functools.partial(signal_before_step, step, signal.SIGKILL, moments.uniform(0, 0.05))
+        finish(Forked(train_arguments(clips, tmp_path, **RUN, workers=1), die_soon), -signal.SIGKILL)
+        finish(Forked(train_arguments(clips, tmp_path, **RUN, workers=1), die_while_saving), -signal.SIGKILL)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "lo')
     assert "Resuming from step" in cli(*train_arguments(clips, tmp_path, **RUN)).stderr
@@ -75,12 +94,12 @@ def test_sigkill_at_random_moments_and_mid_save(clips, undisturbed, tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_a_second_live_run_is_refused(clips, undisturbed, tmp_path, stop):
-    process = Forked(train_arguments(clips, tmp_path, **RUN, workers=1))
-    wait_until(lambda: len(metrics(tmp_path)) >= 5, process)
-    process.send_signal(signal.SIGSTOP)  # or it might finish meanwhile
+    pause = functools.partial(signal_before_step, 5, signal.SIGSTOP)
+    process = Forked(train_arguments(clips, tmp_path, **RUN, workers=1), pause)
+    wait_until(lambda: Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T", process)
     assert "another process is already training" in cli(*train_arguments(clips, tmp_path, **RUN), status=1).stderr
     os.killpg(process.pid, stop)  # the workers too, as a terminal and Slurm do
-    process.send_signal(signal.SIGCONT)
+    os.killpg(process.pid, signal.SIGCONT)
     _, messages = finish(process, 128 + stop)
     assert "Traceback" not in messages
     assert f"Stopped by {stop.name} at step {len(metrics(tmp_path))}" in messages
@@ -95,8 +114,8 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(clips, undisturbed
     data = bytearray(path.read_bytes())
     data[-10] ^= 1
     path.write_bytes(data if name != "state.json" else data[:20])
-    assert "step-0000028 is damaged" in cli(*train_arguments(clips, unfinished, **RUN)).stderr
-    assert (unfinished / "checkpoints/step-0000028.damaged").is_dir()
+    assert "step-0000012 is damaged" in cli(*train_arguments(clips, unfinished, **RUN)).stderr
+    assert (unfinished / "checkpoints/step-0000012.damaged").is_dir()
     assert_as_undisturbed(unfinished, undisturbed)
 
 
@@ -104,7 +123,7 @@ def test_strays_and_what_a_power_cut_leaves_do_not_stop_a_resume(clips, undistur
     stray = shutil.copytree(checkpoints_of(unfinished)[-1], unfinished / "checkpoints/step-0000008-v2")
     lines = (unfinished / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (unfinished / "metrics.jsonl").write_bytes(
-        b"".join([*lines[:9], bytes(99), *lines[9:28], b'{"st', bytes(99), b"\n"])
+        b"".join([*lines[:9], bytes(99), *lines[9:12], b'{"st', bytes(99), b"\n"])
     )
     (unfinished / "skipped.jsonl").write_bytes(bytes(4096) + b"\n[]\n{}\n")
     cli(*train_arguments(clips, unfinished, **RUN))
@@ -122,12 +141,12 @@ def test_tensorboard_shows_each_step_once_after_a_resume(clips, unfinished):
 
 def test_a_finished_run_is_extended_by_raising_its_steps(clips, undisturbed, tmp_path):
     run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
-    said = cli(*train_arguments(clips, run, **RUN | {"steps": 33})).stderr
-    assert "Extending the run from 30 to 33 steps" in said
-    assert losses(run)[:30] == losses(undisturbed)
-    assert [step for step, *_ in losses(run)[30:]] == [31, 32, 33]
-    assert (run / "model.safetensors").read_bytes() == (run / "checkpoints/step-0000033/model.safetensors").read_bytes()
-    assert "already finished its 33" in cli(*train_arguments(clips, run, **RUN | {"steps": 33})).stderr
+    said = cli(*train_arguments(clips, run, **RUN | {"steps": 17})).stderr
+    assert "Extending the run from 14 to 17 steps" in said
+    assert losses(run)[:14] == losses(undisturbed)
+    assert [step for step, *_ in losses(run)[14:]] == [15, 16, 17]
+    assert (run / "model.safetensors").read_bytes() == (run / "checkpoints/step-0000017/model.safetensors").read_bytes()
+    assert "already finished its 17" in cli(*train_arguments(clips, run, **RUN | {"steps": 17})).stderr
     shutil.rmtree(run / "checkpoints")
     assert "no checkpoint left" in cli(*train_arguments(clips, run, **RUN | {"steps": 40}), status=1).stderr
     assert (run / "model.safetensors").exists()
@@ -137,7 +156,7 @@ def test_an_extension_that_is_stopped_gives_its_latest_weights(clips, undisturbe
     run = shutil.copytree(undisturbed, tmp_path / "run", symlinks=True)
     monkeypatch.setattr("tvlt_fast.training.validation.score", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     cli(*train_arguments(clips, run, **RUN | {"steps": 50}), status=143)
-    latest = Tvlt.from_pretrained(run / "checkpoints/step-0000032")
+    latest = Tvlt.from_pretrained(run / "checkpoints/step-0000016")
     torch.testing.assert_close(Tvlt.from_pretrained(run).state_dict(), latest.state_dict(), atol=0, rtol=0)
     assert "steps was 50" in cli(*train_arguments(clips, run, **RUN), status=1).stderr
 
@@ -163,7 +182,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted(clips, unfinis
     for folder in checkpoints_of(unfinished):
         (folder / "optimiser.safetensors").unlink()
     assert "every checkpoint" in cli(*train_arguments(clips, unfinished, **RUN), status=1).stderr
-    assert len(metrics(unfinished)) == 30
+    assert len(metrics(unfinished)) == 14
 
 
 def limit_file_size():
@@ -193,7 +212,7 @@ def test_the_last_few_and_the_best_are_kept(clips, tmp_path, monkeypatch):
     ("change", "message"),
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"steps": 29}, "steps was 30 and is now 29"),
+        ({"steps": 13}, "steps was 14 and is now 13"),
         ({"depth": 2}, "depth was 1"),
     ],
 )
@@ -237,9 +256,8 @@ def test_two_ranks_give_the_updates_and_scores_of_one(clips, undisturbed, tmp_pa
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)])
 def test_when_one_rank_is_stopped_the_job_ends_and_resumes_on_fewer(clips, undisturbed, tmp_path, stop, status):
-    leader, other = fork_ranks(*[train_arguments(clips, tmp_path, **RUN, workers=1)] * 2)
-    wait_until(lambda: len(metrics(tmp_path)) >= 6, leader)
-    other.send_signal(stop)
+    prepare = functools.partial(signal_before_step, 6, stop, rank="1")
+    leader, other = fork_ranks(*[train_arguments(clips, tmp_path, **RUN, workers=1)] * 2, prepare=prepare)
     finish(other, status)
     assert "another rank has stopped" in finish(leader, 1)[1]
     assert checkpoints_of(tmp_path)[-1].name == f"step-{len(metrics(tmp_path)):07}"

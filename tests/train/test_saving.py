@@ -17,7 +17,7 @@ from tvlt_fast.runs import checkpoints, logs
 from tvlt_fast.training import validation
 from tvlt_fast.training.step import Trainer
 
-RUN = {"steps": 6, "save_every": 4}
+RUN = {"steps": 6, "save_every": 4, "validation_rows": 2, "batch": 2}
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,7 @@ from tvlt_fast.data.loading import loader
 out, read = sys.argv[sys.argv.index("--out") + 1], loader.run_job
 
 def hang_at_step_3(decoder, seed, job, *rest):
-    if decoder.training and job.positions.start >= 12 and os.environ["RANK"] == "1":
+    if decoder.training and job.positions.start >= 4 and os.environ["RANK"] == "1":
         time.sleep(600)
     return read(decoder, seed, job, *rest)
 

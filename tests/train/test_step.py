@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from tvlt_fast.training.synthetic import full_batch, labelled_rows, synthetic_ba
 from tvlt_kernels import use_backend
 
 CPU = torch.device("cpu")
+PLAIN = {"contrastive_weight": 0.0, "contrastive_width": 0, "position_std": 0.02}  # of pretrain-fast, as in pretrain
 
 
 def stepper(device=CPU, name="pretrain-tiny", **fields):
@@ -54,9 +54,8 @@ def test_the_update_does_not_depend_on_how_a_ragged_batch_is_split(name, audio_p
     expected = run(whole, [batch])
     assert run(split, [piece(batch, places) for places in ([0], [2], [1, 3, 4])]) == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(gradients(split), gradients(whole), atol=1e-6, rtol=1e-4)
-    assert expected["loss"] == pytest.approx(
-        expected["matching_loss"] + 0.3 * (expected["audio_loss"] + expected["video_loss"])
-    )
+    paper = expected["matching_loss"] + 0.3 * (expected["audio_loss"] + expected["video_loss"])
+    assert expected["loss"] == pytest.approx(paper + expected.get("contrastive_loss", 0))
 
 
 def test_the_counts_are_the_hidden_patches_and_the_pairs():
@@ -67,7 +66,7 @@ def test_the_counts_are_the_hidden_patches_and_the_pairs():
 
 def test_the_fast_recipe_drops_tokens_in_training_only_and_counts_what_it_decodes():
     batch = synthetic_batch([33, 16], 2, CPU)
-    task = stepper(name="pretrain-fast-tiny", matching_drop_ratio=0.75, decoded_ratio=0.5).task
+    task = stepper(name="pretrain-fast-tiny", matching_drop_ratio=0.75, decoded_ratio=0.5, **PLAIN).task
     lengths = []
     predicted = []
     task.model.encoder.register_forward_pre_hook(lambda _module, inputs: lengths.append(inputs[1].lengths.tolist()))
@@ -153,7 +152,7 @@ def test_a_step_reads_nothing_back_from_the_device(monkeypatch, name, fields):
     recipe = Recipe.load(name, **fields)
     batch = full_batch(recipe.clips, 2, DEVICE, labelled_rows()[0]).to(device)
     if not HAS_GPU:
-        monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: mock.MagicMock())
+        monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)  # its fused kernel has no meta version
         monkeypatch.setattr("tvlt_fast.training.step.autocast", lambda *_: torch.autocast("cpu", enabled=False))
         monkeypatch.setattr(torch, "autocast", lambda *_, autocast=torch.autocast, **__: autocast("cpu", enabled=False))
     trained = Trainer(recipe.build_task(labelled_rows(3)), recipe.training, Ranks(device))

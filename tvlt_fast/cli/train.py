@@ -26,23 +26,20 @@ def command(recipe: str, data: str, run: str, accept_changed_data: bool, **flags
     chosen = Recipe.load(recipe, **given(flags))
     bar = progress_bar()
     line = bar.add_task("")
-    validation = ""  # the latest
 
     def report(row: dict[str, Any]) -> None:
-        nonlocal validation
         bar.start()
         bar.update(line, completed=row["step"], total=row["steps"])
         if "loss" not in row:
             return
         scores = describe(row, row["metric"], row["chance"])
         status = f"{scores}  grad norm {row['grad_norm']:.2f}  {row['clips_per_s']:.1f} clips/s"
-        is_validated = "validation_loss" in row
-        if is_validated:
+        bar.update(line, description=status)
+        if "validation_loss" in row:
             values = {name.removeprefix("validation_"): row[name] for name in row if name.startswith("validation_")}
-            validation = f"  validation {describe(values, row['metric'], row['validation_chance'])}"
-        bar.update(line, description=status + validation)
-        if bar.disable or is_validated:
-            messages.print(f"step {row['step']}/{row['steps']}  {status}{validation * is_validated}", soft_wrap=True)
+            status += f"  validation {describe(values, row['metric'], row['validation_chance'])}"
+        if bar.disable or "validation_loss" in row:
+            messages.print(f"step {row['step']}/{row['steps']}  {status}", soft_wrap=True)
 
     try:
         try:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..data.sources import fingerprint
+from ..data.sources.listing import path_below
 from .row_record import FORMERLY_HELD_OUT, FORMERLY_TRAINED, SCHEMA, RowRecord, shares_video_with
 
 logger = logging.getLogger("tvlt_fast")
@@ -25,7 +26,7 @@ def find_objection(old: RowRecord, new: RowRecord, unreadable: set[str]) -> str 
     added = _missing_from(old.rows("train"), new.rows("train"))
     listed = {os.path.realpath(path) for path in unreadable}
     for files in removed.select(["video", "audio"]).to_pylist():
-        paths = (Path(root, name) for root in (old.root, new.root) for name in files.values() if name)
+        paths = (path_below(Path(root), name) for root in (old.root, new.root) for name in files.values() if name)
         if listed.isdisjoint(map(os.path.realpath, paths)):
             return f"the training row of {files['video']} has changed or gone, and was not listed as unreadable"
     if len(added) > len(removed):
@@ -37,7 +38,11 @@ def keep_hold_out(old: RowRecord, new: RowRecord, has_splits: bool, groups: pa.C
     """Return the new rows with the old hold-out. Videos that have left either side stay on record."""
     rows = new.table.cast(SCHEMA)
     held_out = old.rows("val", "test", FORMERLY_HELD_OUT)
-    was_held_out = shares_video_with(rows, held_out) | np.isin(_keys_when_moved(rows), _keys_when_moved(held_out))
+    once_held_out = held_out.filter(~shares_video_with(held_out, rows))
+    keys = _keys_when_moved(rows)
+    is_new = ~np.isin(keys, _keys_when_moved(old.trained))
+    was_held_out = shares_video_with(rows, held_out) | np.isin(keys, _keys_when_moved(held_out))
+    was_held_out |= is_new & np.isin(_file_keys(rows), _file_keys(once_held_out))  # as in another class's folder
     if groups is not None and not has_splits:
         was_held_out |= pc.is_in(groups, groups.filter(was_held_out), skip_nulls=True).to_numpy()
     stays_out = shares_video_with(rows, rows.filter(was_held_out)) & ~shares_video_with(rows, old.trained)
@@ -53,7 +58,6 @@ def keep_hold_out(old: RowRecord, new: RowRecord, has_splits: bool, groups: pa.C
 
     is_training = pc.equal(rows["split"], "train")
     once_trained = old.trained.filter(~shares_video_with(old.trained, rows.filter(is_training)))
-    once_held_out = held_out.filter(~shares_video_with(held_out, rows))
     parts = [
         rows,
         _with_split(once_trained, pa.repeat(FORMERLY_TRAINED, len(once_trained))),
@@ -78,9 +82,14 @@ def _missing_from(others: pa.Table, rows: pa.Table) -> pa.Table:
 
 
 def _keys_when_moved(rows: pa.Table) -> np.ndarray:
-    """Hash each row's cells, its files' own names and its video's size."""
+    """Hash all of each row but its folders."""
+    return rows["content_key"].to_numpy() + _file_keys(rows)
+
+
+def _file_keys(rows: pa.Table) -> np.ndarray:
+    """Hash the names of each row's files, without their folders, and its video's size."""
     sizes = rows["size"].fill_null(0).to_numpy().astype(np.uint64) << np.uint64(20)  # clear of the repeats' numbers
-    return rows["content_key"].to_numpy() + fingerprint.path_keys(rows, folders=False) + sizes
+    return fingerprint.path_keys(rows, folders=False) + sizes
 
 
 def _with_split(rows: pa.Table, split: pa.Array) -> pa.Table:
