@@ -13,3 +13,10 @@ def classifier(clips, tmp_path_factory):
 @pytest.fixture(scope="session")
 def recording(clips, tmp_path_factory):
     return write_recording(clips.parent, tmp_path_factory.mktemp("recording") / "recording.mp4")
+
+
+@pytest.fixture(scope="session")
+def aligned(clips, tmp_path_factory):
+    """A retrieval run whose matching head and contrastive head have both learnt which tone goes with which colour."""
+    fields = {"contrastive_width": 16, "contrastive_weight": 1, "matching_drop_ratio": 0.5}
+    return train("retrieval-tiny", clips, tmp_path_factory.mktemp("aligned"), steps=40, batch=12, **fields)

@@ -15,7 +15,7 @@ from tests.media.test_sound import with_damaged_sound
 from tests.tasks.support import as_json, train, write_manifest
 from tests.test_overwriting import assert_refused
 from tests.train.support import cli, flags
-from tvlt_fast.inference.search import best_moments
+from tvlt_fast.inference.moments import best_moments
 from tvlt_kernels import log_mel
 
 
@@ -53,12 +53,11 @@ def test_the_timeline_finds_a_planted_event(classifier, recording, tmp_path):
     assert seconds.tolist() == pytest.approx(EVENT, abs=0.8)
 
 
-def test_search_finds_a_planted_event_far_from_any_centre(clips, tmp_path):
-    run = train("retrieval-tiny", clips, tmp_path / "run", steps=60, batch=12)
+def test_search_finds_a_planted_event_far_from_any_centre(aligned, clips, tmp_path):
     (tmp_path / "videos").mkdir()
     write_recording(clips.parent, tmp_path / "videos/late.mp4", [1, 5, 2, 6, 3, 7] * 2 + [4, 12, 20])
     write_recording(clips.parent, tmp_path / "videos/never.mp4", [6, 2, 5, 1, 7, 3])
-    arguments = "search", run, "--query", clips.with_name("004.mp4"), "--data", tmp_path / "videos"
+    arguments = "search", aligned, "--query", clips.with_name("004.mp4"), "--data", tmp_path / "videos"
     moments = as_json(*arguments, "--stride", 0.5, "--top", 4)
     assert moments[0]["file"] == "late.mp4"
     assert EVENT[0] <= moments[0]["start"] < moments[0]["end"] <= EVENT[1]

@@ -73,6 +73,7 @@ def test_many_classes_have_a_sparse_confusion_matrix_whose_picture_shows_those_t
     scheme = ClassLabels(labels)
     logits = F.one_hot(torch.tensor([7, 7, 29_999]), len(labels)).float()
     kept = [scheme.kept(own, target) for own, target in zip(logits, torch.tensor([7, 12, 29_999]), strict=True)]
+    assert all(part.numel() == 1 for row in kept for part in row)
     result = scheme.summary(*map(torch.stack, zip(*kept, strict=True)))
     assert result.confusion.indices().T.tolist() == [[7, 7], [12, 7], [29_999, 29_999]]
     assert result.per_class[7] == {"label": "c7", "support": 1, "precision": 0.5, "recall": 1, "f1": 2 / 3}

@@ -8,7 +8,7 @@ import click
 from .. import files, outputs, torchrun
 from ..inference.evaluate import Scores, evaluate
 from ..inference.result_files import input_files
-from .inference import overwrite_option, save_figure
+from .inference import overwrite_option
 from .options import data_option, given, inference_options, json_option
 from .printing import print_results, print_table, warn_skipped
 
@@ -23,6 +23,9 @@ from .printing import print_results, print_table, warn_skipped
 )
 @click.option("--submission", metavar="FILE", help="where vqa's answers go; by default a new file in RUN")
 @click.option("--confusion", metavar="PNG", help="draw a classifier's confusion matrix")
+@click.option(
+    "--rerank", type=click.IntRange(0), metavar="K", help="for retrieval: give the joint model only each query's best K"
+)
 @overwrite_option
 @json_option
 @inference_options
@@ -53,7 +56,7 @@ def command(
                 "there is no submission to write: that needs a vqa run, and a question_id column"
             )
         if picture:
-            from ..inference.pictures import draw_confusion  # matplotlib is slow to import
+            from ..inference.pictures import draw_confusion, save_figure  # matplotlib is slow to import
 
             save_figure(draw_confusion(scores), picture, overwrite)
     finally:

@@ -3,20 +3,15 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tvlt_kernels as ops
 
-from .. import outputs
 from ..inference.rows import Progress
 from .options import given
 from .printing import progress_bar
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 overwrite_option = click.option("--overwrite", is_flag=True, help="replace an output file that exists")
 windows_option = click.option("--windows", is_flag=True, help="give a row for each window, with its start and end")
@@ -51,8 +46,3 @@ def showing_progress() -> Iterator[Progress]:
     task = bar.add_task("windows", total=None)
     with bar:
         yield lambda done, remaining: bar.update(task, completed=done, total=done + remaining)
-
-
-def save_figure(figure: "Figure", path: Path, overwrite: bool) -> None:
-    with outputs.writing(path, overwrite) as file:
-        figure.savefig(file, format="png", dpi=100)

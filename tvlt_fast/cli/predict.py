@@ -8,7 +8,7 @@ from ..data.sources.source import open_inputs
 from ..inference.predict import TOP_CLASSES, predict
 from ..inference.result_files import input_files
 from ..inference.results import Record
-from .inference import overrides_of, overwrite_option, save_figure, showing_progress, window_options, windows_option
+from .inference import overrides_of, overwrite_option, showing_progress, window_options, windows_option
 from .options import inference_options, json_option
 from .printing import RowPrinter, warn_skipped
 
@@ -51,5 +51,5 @@ def command(
         results = predict(run, files, report=report, progress=progress, **overrides_of(flags | options))
     warn_skipped(results.skipped)
     if picture and drawn:
-        save_figure(pictures.draw_timeline(drawn), picture, flags["overwrite"])
+        pictures.save_figure(pictures.draw_timeline(drawn), picture, flags["overwrite"])
     sys.exit(1 if results.skipped else 0)

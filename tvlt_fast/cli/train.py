@@ -10,7 +10,6 @@ from ..recipes.recipe import Recipe
 from ..training.launch import Outcome, run_recipe
 from ..training.loop import Stopped
 from ..training.verdict import describe
-from .inference import save_figure
 from .options import RecipeCommand, data_option, given, recipe_options
 from .printing import messages, printable, progress_bar
 
@@ -66,7 +65,7 @@ def _draw_pictures(outcome: Outcome) -> None:
             with outputs.writing(path, overwrite=False) as file:
                 PIL.Image.fromarray(scores.pictures[name].permute(1, 2, 0).cpu().numpy()).save(file, "PNG")
         else:
-            from ..inference.pictures import draw_confusion  # matplotlib is slow to import
+            from ..inference.pictures import draw_confusion, save_figure  # matplotlib is slow to import
 
             save_figure(draw_confusion(scores), path, overwrite=False)
         messages.print(printable(f"See {path}"), soft_wrap=True)

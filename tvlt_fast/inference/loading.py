@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import WeightsError
+from ..errors import OutOfMemory, WeightsError
 from ..models.base import Model
 from ..models.catalogue import MODELS
 from ..models.weights import storage
@@ -125,13 +125,16 @@ def recipe_for(model: Model, overrides: dict[str, Any], encoder_only: bool = Fal
 
 @contextlib.contextmanager
 def inferring(model: nn.Module, recipe: Recipe, device: torch.device) -> Iterator[None]:
-    """Afterwards each module has its mode again, and the process its current GPU."""
+    """Put a model in inference mode. Afterwards each module has its mode again, and the process its current GPU."""
     modes = {module: module.training for module in model.modules()}
     gpu = device if device.type == "cuda" else -1
     model.eval()
     try:
         with torch.cuda.device(gpu), torch.no_grad(), autocast(recipe.training.precision, device):
             yield
+    except torch.OutOfMemoryError as error:
+        advice = "lower --micro-batch or --window-seconds, free the GPU, or pass --device cpu"
+        raise OutOfMemory(f"the GPU's memory ran out; {advice}") from error
     finally:
         for module, was_training in modes.items():
             module.training = was_training

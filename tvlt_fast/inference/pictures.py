@@ -1,13 +1,17 @@
 """Pictures of results, as matplotlib figures. No window opens, and matplotlib's own settings stay as they are."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MultipleLocator
+from torch import Tensor
 
+from .. import outputs
 from ..errors import DataError
 from ..tasks.supervised.class_metrics import MAX_DENSE_CLASSES
 from .evaluate import Scores
@@ -15,11 +19,38 @@ from .fonts import Lettering
 from .results import Record
 
 MAX_FILES = 16
+MAX_HITS = 100
+HITS_IN_A_ROW = 5
 MAX_LANES = 12  # classes in a file's timeline
 MAX_NAMED_CLASSES = 60  # beyond which a confusion matrix has numbers on its axes
 MAX_COUNTED_CLASSES = 20  # beyond which its cells are too small for their counts
 MAX_NAME = 40  # characters
 TICK_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10_800)
+
+
+def save_figure(figure: Figure, path: Path, overwrite: bool) -> None:
+    with outputs.writing(path, overwrite) as file:
+        figure.savefig(file, format="png", dpi=100)
+
+
+def draw_hits(rows: Sequence[Record], frames: Sequence[Tensor | None]) -> Figure:
+    """Draw the first rows of `search` in order, each as a frame over its file, its times and its score."""
+    rows = rows[:MAX_HITS]
+    columns = min(len(rows), HITS_IN_A_ROW)
+    lines = math.ceil(len(rows) / columns)
+    figure = Figure((2.5 * columns, 2.4 * lines), layout="constrained")
+    names = [_shortened(row["file"], 28) for row in rows]
+    lettering = Lettering(names)
+    for place, (row, name, frame) in enumerate(zip(rows, names, frames, strict=False), 1):
+        axes = figure.add_subplot(lines, columns, place, xticks=[], yticks=[])
+        if frame is None:
+            axes.text(0.5, 0.5, "no picture", ha="center", va="center", color="grey")
+        else:
+            axes.imshow(frame.permute(1, 2, 0).numpy())
+        score = "no score" if row["score"] is None else f"score {row['score']:.3f}"
+        caption = f"{place}. {lettering.shown(name)}\n{_clock(row['start'])} to {_clock(row['end'])}, {score}"
+        axes.set_xlabel(caption, fontsize="small", **lettering.style)
+    return figure
 
 
 def draw_timeline(rows: Sequence[Record]) -> Figure:

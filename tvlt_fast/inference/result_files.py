@@ -50,7 +50,7 @@ def write_results(job: Job, options: Any, out: Path, overwrite: bool) -> Results
     """Run a job into `out`, or resume it. `options` are whatever else decides its rows."""
     partial = out.with_name(out.name + PARTIAL_SUFFIX)
     reading = job.reading
-    job_key = _digest([job.loaded.identity, reading.each_window, reading.stride, reading.needs, options])
+    job_key = digest([job.loaded.identity, reading.each_window, reading.stride, reading.needs, options])
     keys = [_input_key(job, manifest, row) for manifest in job.manifests for row in range(len(manifest))]
     with files.reporting(partial):
         file = partial.open("a+b")
@@ -179,7 +179,7 @@ def _input_key(job: Job, manifest: Manifest, row: int) -> str:
     """Changes with the row's cells, and with the size or the time of change of its files."""
     segment = manifest.segment(row)
     stamps = [file_stamp(path) for path in (segment.video, segment.audio) if path]
-    return _digest([job.describe(manifest, row), segment, manifest.cells(row), stamps])
+    return digest([job.describe(manifest, row), segment, manifest.cells(row), stamps])
 
 
 def file_stamp(path: str) -> tuple[int, int] | None:
@@ -190,5 +190,5 @@ def file_stamp(path: str) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator
 
@@ -13,20 +14,22 @@ from torch import Tensor
 from ..batch import Batch, ClipInfo, Needs
 from ..data.loading.loader import load_batches
 from ..data.loading.sampling import share_out
-from ..data.loading.windows import Failure, WindowBatch, WindowReader
+from ..data.loading.windows import Failure, WindowReader
 from ..data.sources.fingerprint import distinct_cells
 from ..data.sources.manifest import Manifest
 from ..data.sources.tables import ROW
 from ..errors import DataError
-from ..media.segment import consecutive_windows
 from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..recipes.runtime import micro_batch_for
 from ..tasks import Task
+from ..tasks.projection import subset
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
 PAGE_ROWS = 4096  # whose values a score holds until all are known, to take them in the manifest's order
-NOT_A_NUMBER = "the model's output for it is NaN or infinite"
+NOT_A_NUMBER = "the model's output for it is NaN or infinite; in half precision, try --precision fp32"
+
+logger = logging.getLogger("tvlt_fast")
 
 Progress = Callable[[int, int], None]  # is told how many windows are done, and how many are known to remain
 Skip = tuple[str, str]  # a row or a window that could not be read: its file, and why
@@ -37,6 +40,11 @@ def check_labels(task: Task, rows: Manifest, training: bool) -> None:
     for problem, cells in zip(task.check_rows(checked, training), same_rows, strict=False):  # a task may check none
         if problem:
             raise DataError(f"{rows.name}, row {cells[ROW]}: {problem}")
+
+
+def halved(micro_batch: int) -> int:
+    logger.warning("The GPU's memory ran out on %d clips at once; taking %d", micro_batch, micro_batch // 2)
+    return micro_batch // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +125,6 @@ class Rows:
         )
         values: dict[int, list[tuple[ClipInfo, Tensor]]] = collections.defaultdict(list)
         failures: dict[int, list[Failure]] = collections.defaultdict(list)
-        windows_left: collections.Counter[int] = collections.Counter()
         pin_memory = self.ranks.device.type == "cuda"
         with contextlib.closing(reader.batches(rows, self._workers, pin_memory=pin_memory)) as batches:
             for read in batches:
@@ -129,23 +136,26 @@ class Rows:
                         failures[clip.row].append(Failure(clip.row, clip.window, path, NOT_A_NUMBER))
                     else:
                         values[clip.row].append((clip, value))
-                for row in self._finished_rows(read, windows_left):
+                for row in read.finished:
                     yield from self._of_row(row, values.pop(row, []), failures.pop(row, []))
                 self._done += len(read.batch.clips) + len(read.failures)
                 if reading.progress:
                     reading.progress(self._done, read.remaining + self._shares[-1].stop - rows.stop)
 
     def _apply(self, function: Callable[[Batch], Tensor], batch: Batch) -> Iterator[tuple[ClipInfo, Tensor]]:
-        if batch.clips:
-            values = function(batch.to(self.ranks.device)).cpu().float()
-            yield from zip(batch.clips, values.reshape(len(values), -1), strict=True)
-
-    def _finished_rows(self, read: WindowBatch, windows_left: collections.Counter[int]) -> list[int]:
-        for row, span in read.put_off.items():
-            windows_left[row] = len(consecutive_windows(*span, self._settings.window_seconds, self._reading.stride))
-        present = [clip.row for clip in read.batch.clips] + [failure.row for failure in read.failures]
-        windows_left.subtract(present)
-        return sorted({row for row in present if windows_left[row] <= 0})
+        """If the GPU's memory runs out, halve the micro-batch for good, and take the batch in pieces."""
+        places = range(len(batch.clips))
+        while places:
+            piece = subset(batch, places[: self.micro_batch])
+            try:
+                values = function(piece.to(self.ranks.device)).cpu().float()
+            except torch.OutOfMemoryError:
+                if len(piece.clips) == 1:
+                    raise
+                self.micro_batch = halved(len(piece.clips))
+                continue
+            yield from zip(piece.clips, values.reshape(len(values), -1), strict=True)
+            places = places[len(values) :]
 
     def _of_row(
         self, row: int, values: list[tuple[ClipInfo, Tensor]], failures: list[Failure]

@@ -56,14 +56,14 @@ class VattContrast(ContrastiveObjective):
         patches = model.audio_patches(batch.waveforms, [clip.samples for clip in clips])
         audio = model.encode_audio(self._kept(patches, clips, "audio").of_clips(is_heard.nonzero()[:, 0]))
         sentences = [self._sentences(clip) for clip in clips]
-        text = _encode_text(model, [sentence for own in sentences for sentence in own])
+        text = encode_text(model, [sentence for own in sentences for sentence in own])
         counts = torch.tensor([len(own) for own in sentences])
         return {"video": states, "audio": audio, "is_heard": is_heard, "text": text, "sentence_counts": counts}, {}
 
     def contrast(self, features: Features, ranks: Ranks) -> dict[str, Tensor]:
         # The heads see all the step's clips at once, so their batch norms are synchronised.
         states, first = ranks.all_gather(features["video"].float())
-        fine, coarse = _common_spaces(self.model, states)
+        fine, coarse = common_spaces(self.model, states)
         heard = features["is_heard"].nonzero()[:, 0]
         described = torch.repeat_interleave(features["sentence_counts"])
         return {
@@ -88,11 +88,11 @@ class TextRanker:
         self.model = model
 
     def queries(self, batch: Batch) -> list[Tensor]:
-        vectors = l2_normalize(_encode_text(self.model, [clip.text for clip in batch.clips]))
+        vectors = l2_normalize(encode_text(self.model, [clip.text for clip in batch.clips]))
         return [vector[None][: bool(clip.text)] for vector, clip in zip(vectors, batch.clips, strict=True)]
 
     def candidates(self, batch: Batch) -> list[Tensor]:
-        _fine, coarse = _common_spaces(self.model, embed_clips(self.model, batch))
+        _fine, coarse = common_spaces(self.model, embed_clips(self.model, batch))
         return list(l2_normalize(coarse))
 
     def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
@@ -102,11 +102,11 @@ class TextRanker:
         return (torch.stack(self.candidates(batch)) * query).sum(1)
 
 
-def _encode_text(model: Vatt, sentences: list[str]) -> Tensor:
+def encode_text(model: Vatt, sentences: list[str]) -> Tensor:
     return model.encode_text(Text.of([model.tokenizer.encode(sentence)[:MAX_WORDS] for sentence in sentences]))
 
 
-def _common_spaces(model: Vatt, states: Tensor) -> tuple[Tensor, Tensor]:
+def common_spaces(model: Vatt, states: Tensor) -> tuple[Tensor, Tensor]:
     with torch.autocast(states.device.type, enabled=False):
         fine = model.video_to_fine(states.float())
         return fine, model.fine_to_coarse(fine)

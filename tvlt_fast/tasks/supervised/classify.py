@@ -87,8 +87,11 @@ class ClassLabels(LabelScheme):
     def credits(self, target: Tensor) -> dict[int, float]:
         return {int(target): 1.0}
 
-    def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
-        return class_metrics.of_one_label(self.labels, logits, targets)
+    def kept(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return class_metrics.guess_of(logits, target), target
+
+    def summary(self, guesses: Tensor, targets: Tensor) -> Evaluation:
+        return class_metrics.of_guesses(self.labels, guesses, targets)
 
     def answer(self, logits: Tensor, cells: Cells) -> Answer:
         probabilities = dict(zip(self.labels, logits.softmax(0).tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""The index of a video library: its format, building it, and looking vectors up in it."""
