@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -90,6 +91,21 @@ class Batch:
         video = self.video.to(device, non_blocking=True)
         waveforms = self.waveforms.to(device, non_blocking=True)
         return dataclasses.replace(self, video=video, waveforms=waveforms)
+
+    def subset(self, places: Sequence[int]) -> Self:
+        """Take the clips at these places, without their partners."""
+        if list(places) == list(range(len(self.video))):
+            return self
+        index = torch.tensor(places)
+        on_device = ops.to_device(index, self.video.device)
+        return dataclasses.replace(
+            self,
+            clips=[dataclasses.replace(self.clips[place], partner=None) for place in places],
+            video=self.video.index_select(0, on_device),
+            frame_counts=[self.frame_counts[place] for place in places],
+            waveforms=self.waveforms.index_select(0, on_device),
+            repeats=None if self.repeats is None else self.repeats[index],
+        )
 
     def own_video(self) -> Tensor:
         """Without the borrowed partners, and with an image's one frame shown throughout."""

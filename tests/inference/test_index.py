@@ -122,14 +122,7 @@ def test_reranking_gives_the_scores_of_the_joint_model(aligned, library, whistle
 
 
 @pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"find": "sound", "rerank": 0},
-        {"by": "video"},
-        {"by": "sound", "find": "sound"},
-    ],
-    ids=str,
+    "options", [{}, {"find": "sound", "rerank": 0}, {"by": "video"}, {"by": "sound", "find": "sound"}], ids=str
 )
 def test_pictures_and_clips_are_queries_too(options, aligned, library, whistle, tmp_path):
     query = whistle

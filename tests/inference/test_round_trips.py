@@ -17,9 +17,9 @@ from tvlt_fast import Predictor, Tvlt, WeightsError
 from tvlt_kernels import log_mel
 
 RUNS = {
-    "several labels": ("classify-tiny", {"multi_label": True}),
-    "sound alone": ("classify-tiny", {"modality": "audio"}),
-    "frames alone": ("classify-tiny", {"modality": "video", "num_frames": 2}),
+    "several labels": ("classify-tiny", {"multi_label": True, "pooling": "cls"}),
+    "sound alone": ("classify-tiny", {"modality": "audio", "pooling": "cls"}),
+    "frames alone": ("classify-tiny", {"modality": "video", "num_frames": 2, "pooling": "cls"}),
     "sentiment": ("sentiment-tiny", {}),
 }
 WINDOW_SAMPLES = 22_050

@@ -18,7 +18,7 @@ from .printing import print_now, warn_skipped
 @click.option(
     "--pool",
     type=click.Choice(POOLS),
-    help="the state of [CLS] (the default), or the mean of all patches' tokens, of the video's or of the audio's",
+    help="the state of [CLS], or the mean of all tokens, the video's or the audio's; by default the model's own way",
 )
 @windows_option
 @window_options

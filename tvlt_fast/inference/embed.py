@@ -32,7 +32,7 @@ def embed(
     *,
     windows: bool = False,
     stride: float | None = None,
-    pool: str = "cls",
+    pool: str | None = None,
     modality: str | None = None,
     out: Source | None = None,
     overwrite: bool = False,
@@ -42,11 +42,11 @@ def embed(
 ) -> Results:
     """Embed each of `files`, as `tvlt-fast embed` does. A row has `start`, `end` and `embedding`, a float32 array.
 
-    That is the mean over the file's windows; or with `windows`, each window has a row. A window's is the state of
-    [CLS], or by `pool` the mean of all its patches' tokens, of the video's or of the audio's. `out`, which may also
-    be .npz or .npy, and `report` are as in `predict`.
+    That is the mean over the file's windows; or with `windows`, each window has a row. A window's is what the
+    model's classifier reads, which is usually the state of [CLS]. `pool` asks for that state, or for the mean of all
+    the tokens, of the video's or of the audio's. `out`, which may also be .npz or .npy, and `report` are as in `predict`.
     """
-    if pool not in POOLS:
+    if pool not in (None, *POOLS):
         raise SettingError(f"pool must be one of {', '.join(POOLS)}, not {pool!r}")
     if modality not in (None, *MODALITIES):
         raise SettingError(f"modality must be one of {', '.join(MODALITIES)}, not {modality!r}")
@@ -57,14 +57,16 @@ def embed(
     loaded = load(source, overrides, encoder_only=True)
     model = loaded.task.model
     is_listening_tvlt = isinstance(model, Tvlt) and model.reads_sound
-    if pool != "cls" and not is_listening_tvlt:
+    if pool not in (None, "cls") and not is_listening_tvlt:
         raise SettingError("only a TVLT that reads sound pools its tokens")
     needs = _needs(loaded, pool, modality)
     needs = dataclasses.replace(needs, frames_required=not is_listening_tvlt or pool == "video")
     reading = dataclasses.replace(reading, needs=needs)
 
     def vectors_of(batch: Batch) -> Tensor:
-        return embed_clips(model, batch) if pool == "cls" else _mean_of_tokens(model, batch, pool)
+        if pool is None or (pool == "cls" and getattr(model.config, "pooling", "cls") == "cls"):
+            return embed_clips(model, batch)
+        return _pooled(model, batch, pool)
 
     def answers(rows: Rows) -> Iterator[tuple[ClipInfo, Record]]:
         for clip, vector in rows.averaged(vectors_of):
@@ -74,7 +76,7 @@ def embed(
     return write_results(job, ["embed", pool], path, overwrite) if path else job.collect(report)
 
 
-def _needs(loaded: Loaded, pool: str, modality: str | None) -> Needs:
+def _needs(loaded: Loaded, pool: str | None, modality: str | None) -> Needs:
     """A file that has none of the tokens to be pooled counts as unreadable."""
     needs = loaded.task.needs if modality is None else needs_for(loaded.task.model, modality)
     if needs.sound and loaded.lacks_sound(("audio_embedding.",)):
@@ -86,8 +88,10 @@ def _needs(loaded: Loaded, pool: str, modality: str | None) -> Needs:
     return dataclasses.replace(needs, sound_required=True) if pool == "audio" else needs
 
 
-def _mean_of_tokens(model: Tvlt, batch: Batch, pool: str) -> Tensor:
+def _pooled(model: Tvlt, batch: Batch, pool: str) -> Tensor:
     features = model.encode(batch.video, batch.mel(), batch.mel_lengths, batch.frame_counts)
+    if pool == "cls":
+        return features.cls
     grids = {"video": features.video, "audio": features.audio}
     counts = {
         "video": count_frame_patches(batch.video) * torch.tensor(batch.frame_counts),

@@ -39,7 +39,7 @@ def input_files(weights: Weights, sources: Source | Sequence[Source]) -> Iterato
         path = Path(source).expanduser()
         yield from (path, *path.glob("metadata.*"))
     for manifest in open_inputs(sources):
-        yield from (manifest.segment(row).video for row in range(len(manifest)))
+        yield from (path for row in range(len(manifest)) for path in manifest.segment(row).files())
 
 
 def to_json(row: Record) -> str:
@@ -178,7 +178,7 @@ def _convert(rows: Iterator[Record], count: int, file: IO[bytes], suffix: str) -
 def _input_key(job: Job, manifest: Manifest, row: int) -> str:
     """Changes with the row's cells, and with the size or the time of change of its files."""
     segment = manifest.segment(row)
-    stamps = [file_stamp(path) for path in (segment.video, segment.audio) if path]
+    stamps = [file_stamp(path) for path in segment.files()]
     return digest([job.describe(manifest, row), segment, manifest.cells(row), stamps])
 
 

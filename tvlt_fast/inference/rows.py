@@ -23,7 +23,6 @@ from ..ranks import Ranks
 from ..recipes.recipe import Recipe
 from ..recipes.runtime import micro_batch_for
 from ..tasks import Task
-from ..tasks.projection import subset
 
 SEED = 0  # the same masks and negatives for every run, so that their scores compare
 PAGE_ROWS = 4096  # whose values a score holds until all are known, to take them in the manifest's order
@@ -146,7 +145,7 @@ class Rows:
         """If the GPU's memory runs out, halve the micro-batch for good, and take the batch in pieces."""
         places = range(len(batch.clips))
         while places:
-            piece = subset(batch, places[: self.micro_batch])
+            piece = batch.subset(places[: self.micro_batch])
             try:
                 values = function(piece.to(self.ranks.device)).cpu().float()
             except torch.OutOfMemoryError:

@@ -1,14 +1,10 @@
 """Unit vectors for frames, sounds and texts, each made alone, from the models that were trained to align them."""
 
 import abc
-import dataclasses
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-import tvlt_kernels as ops
 
 from ..batch import Batch
 from ..errors import WeightsError
@@ -17,7 +13,7 @@ from ..models.reserve import Reserve
 from ..models.reserve.sequences import FRAME_QUERY, THIRDS, JointSequence
 from ..models.tvlt import Planner, Tvlt
 from ..models.vatt import Vatt
-from .inputs import embed_clips, subwords
+from .inputs import embed_clips, own_patches, planner_for, subwords
 from .siblings import vatt
 from .siblings.prompts import mel_thirds
 from .siblings.reserve_sequences import LONG_SEQUENCE
@@ -38,10 +34,10 @@ class Projector(abc.ABC):
         shown = [place for place in range(len(batch.clips)) if batch.frame_counts[place]]
         heard = [place for place, clip in enumerate(batch.clips) if clip.samples and "sound" in found]
         if shown:
-            for name, vectors in self._video(subset(batch, shown)).items():
+            for name, vectors in self._video(batch.subset(shown)).items():
                 found[name][shown] = _unit(vectors)
         if heard:
-            found["sound"][heard] = _unit(self._sound(subset(batch, heard)))
+            found["sound"][heard] = _unit(self._sound(batch.subset(heard)))
         return found
 
     def text_vectors(self, texts: list[str]) -> Tensor:
@@ -66,7 +62,8 @@ class TvltProjector(Projector):
         )
 
     def _video(self, batch: Batch) -> dict[str, Tensor]:
-        return {"video": self.model.project(batch.video, frame_counts=batch.frame_counts)}
+        plan = planner_for(self.model, batch).summary("project", None, own_patches(self.model, batch))
+        return {"video": self.model(plan=plan)}
 
     def _sound(self, batch: Batch) -> Tensor:
         return self.model.project(mel=batch.mel(), mel_lengths=batch.mel_lengths)
@@ -156,18 +153,6 @@ def projector_for(model: Model, name: str, num_frames: int) -> Projector:
     raise WeightsError(
         f"{name} was not trained to give vectors that can be compared; use a pretrain-fast, vatt or reserve run"
     )
-
-
-def subset(batch: Batch, places: Sequence[int]) -> Batch:
-    """Take some of a batch's clips, without their partners."""
-    if list(places) == list(range(len(batch.video))):
-        return batch
-    clips = [dataclasses.replace(batch.clips[place], partner=None) for place in places]
-    counts = [batch.frame_counts[place] for place in places]
-    index = ops.to_device(torch.tensor(places), batch.video.device)
-    video = batch.video.index_select(0, index)
-    waveforms = batch.waveforms.index_select(0, index)
-    return dataclasses.replace(batch, clips=clips, video=video, frame_counts=counts, waveforms=waveforms)
 
 
 def _unit(vectors: Tensor) -> Tensor:

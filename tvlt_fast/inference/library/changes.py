@@ -33,7 +33,7 @@ def keys_of(manifest: Manifest) -> list[str]:
     """Name each row by where it is within the source, and by its files' sizes and times of change."""
     keys = []
     for row, place in enumerate(place_columns(manifest).to_pylist()):
-        stamps = [file_stamp(path) for path in _files_of(manifest, row)]
+        stamps = [file_stamp(path) for path in manifest.segment(row).files()]
         keys.append(digest([{name: cell for name, cell in place.items() if cell is not None}, stamps]))
     return keys
 
@@ -88,14 +88,9 @@ def drop_outdated(
     return Changes(to_add, len(current), len(dropped), len(away))
 
 
-def _files_of(manifest: Manifest, row: int) -> list[str]:
-    segment = manifest.segment(row)
-    return [path for path in (segment.video, segment.audio) if path]
-
-
 def _away_file(windows: Manifest, row: int, has_files: Callable[[str], bool]) -> str | None:
     """Find a file that is missing together with its whole folder, or whose link leads into such a folder."""
-    for path in _files_of(windows, row):
+    for path in windows.segment(row).files():
         if not os.path.exists(path) and not has_files(os.path.dirname(os.path.realpath(path))):
             return path
     return None

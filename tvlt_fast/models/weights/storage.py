@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import pickle
 import re
 from collections.abc import Callable, Mapping
@@ -168,9 +169,10 @@ def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]
 
 def check_finite(tensors: Mapping[str, Tensor], source: str) -> None:
     """Refuse the weights of a run that diverged."""
-    for name, tensor in tensors.items():
-        # A sum is several times quicker than testing every number.
-        if tensor.is_floating_point() and not tensor.sum(dtype=torch.float32).isfinite():
+    # A sum is several times quicker than testing every number, and on a GPU all the sums are read back at once.
+    sums = [tensor.detach().sum(dtype=torch.float32) for tensor in tensors.values()]
+    for name, total in zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True):
+        if not math.isfinite(total):
             raise WeightsError(
                 f"{source} has NaN or infinite weights, in {name}, so its training diverged. "
                 "Use an earlier checkpoint, or train again with a lower --learning-rate"

@@ -124,9 +124,12 @@ class MultiLabels(ClassLabels):
     def row_metrics(self, logits: Tensor, target: Tensor) -> dict[str, float]:
         return {}
 
+    def kept(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return logits, target.bool()
+
     def summary(self, logits: Tensor, targets: Tensor) -> Evaluation:
         evaluation = class_metrics.of_several_labels(self.labels, logits, targets)
-        shares = targets.mean(0)  # a guess's average precision is its class's share of the rows
+        shares = targets.sum(0) / len(targets)  # a guess's average precision is its class's share of the rows
         return dataclasses.replace(evaluation, chance={"map": shares[shares > 0].mean().item()} if shares.any() else {})
 
     def credits(self, target: Tensor) -> dict[int, float]:
