@@ -16,10 +16,11 @@ from tests.train.support import QUICK, cli, flags
 from tvlt_fast import Predictor, Tvlt, WeightsError
 from tvlt_kernels import log_mel
 
+EXPORTABLE = {"pooling": "cls", "motion_gain": 1.0}
 RUNS = {
-    "several labels": ("classify-tiny", {"multi_label": True, "pooling": "cls"}),
-    "sound alone": ("classify-tiny", {"modality": "audio", "pooling": "cls"}),
-    "frames alone": ("classify-tiny", {"modality": "video", "num_frames": 2, "pooling": "cls"}),
+    "several labels": ("classify-tiny", {"multi_label": True} | EXPORTABLE),
+    "sound alone": ("classify-tiny", {"modality": "audio"} | EXPORTABLE),
+    "frames alone": ("classify-tiny", {"modality": "video", "num_frames": 2} | EXPORTABLE),
     "sentiment": ("sentiment-tiny", {}),
 }
 WINDOW_SAMPLES = 22_050
@@ -118,6 +119,17 @@ def test_new_labels_keep_the_clip_settings_and_drop_the_task(run, video, tmp_pat
     answer = predicted(saved(model, tmp_path), video)
     assert answer == predicted(model, video)
     assert sum(answer.values()) == pytest.approx(1)
+
+
+def test_an_export_without_its_contrastive_head_still_matches(aligned, video, tmp_path):
+    tvlt_fast.export(Tvlt.from_pretrained(aligned), tmp_path / "a.ckpt", "authors")
+    assert tvlt_fast.predict(tmp_path / "a.ckpt", video, **HERE) == tvlt_fast.predict(aligned, video, **HERE)
+
+
+def test_settings_that_a_format_would_lose_are_refused(tmp_path):
+    model = Tvlt.untrained(["a", "b"], **SMALL, classifier_pooler=False, pooling="mean", motion_gain=2.0)
+    with pytest.raises(WeightsError, match=r"train with --pooling cls --motion-gain 1\.0"):
+        exported(model, tmp_path)
 
 
 def test_hugging_faces_own_multi_label_setting_is_followed(video, tmp_path):

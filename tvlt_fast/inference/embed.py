@@ -44,7 +44,8 @@ def embed(
 
     That is the mean over the file's windows; or with `windows`, each window has a row. A window's is what the
     model's classifier reads, which is usually the state of [CLS]. `pool` asks for that state, or for the mean of all
-    the tokens, of the video's or of the audio's. `out`, which may also be .npz or .npy, and `report` are as in `predict`.
+    the tokens, of the video's or of the audio's.
+    `out`, which may also be .npz or .npy, and `report` are as in `predict`.
     """
     if pool not in (None, *POOLS):
         raise SettingError(f"pool must be one of {', '.join(POOLS)}, not {pool!r}")

@@ -82,7 +82,7 @@ class Index:
             target = self._target(asked.kind, find)
             count = self._rerank_count(rerank, asked.kind, find)
             with torch.autocast("cpu", enabled=False):
-                rows, windows = _nearest_moments(lookup, target, asked.vector, max(top, count), per_file)
+                rows, windows = nearest_moments(lookup, target, asked.vector, max(top, count), per_file)
             if not count or not rows:
                 return Hits(rows, [], windows=windows)
             scores, skipped = self._joint_scores(asked, windows)
@@ -158,7 +158,7 @@ class Index:
         return {row: value.item() for row, value in scores.items()}, skipped
 
 
-def _nearest_moments(
+def nearest_moments(
     lookup: Lookup, kind: str, query: Tensor, count: int, per_file: int | None
 ) -> tuple[list[Record], Manifest]:
     """Look further down the ranking until `count` windows are left that do not overlap."""

@@ -21,7 +21,8 @@ from . import formats, names, storage
 
 FORMATS = ("authors", "hugging-face")
 PROCESSOR_FILE = "processor_config.json"  # preprocessor_config.json has one patch_size for both picture and sound
-LOCAL_PATHS = ("init", "labels_file")  # recipe fields that say nothing to whoever gets the export
+# Recipe fields that an export leaves out: paths on this machine, and what needs the contrastive head.
+LEFT_OUT = ("init", "labels_file", "contrastive_weight", "contrastive_width", "hard_negatives")
 # Fields that only matter in training, or through tensors, which are checked by themselves.
 SHAPE_FIELDS = {"drop_path", "fusion_depth", "decoder_width", "decoder_heads", "joint_decoding", "max_audio_steps"}
 SHAPE_FIELDS |= {"tokenizer", "vocabulary", "max_text_tokens", "classifier_pooler", "linear_classifier"}
@@ -57,7 +58,7 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
         raise WeightsError(f"the {format} format has no place for {placeless[0]}{advice}")
     _check_config_survives(model, theirs, document, format)
     if model.recipe:
-        document[storage.RECIPE_KEY] = {name: value for name, value in model.recipe.items() if name not in LOCAL_PATHS}
+        document[storage.RECIPE_KEY] = {name: value for name, value in model.recipe.items() if name not in LEFT_OUT}
     if model.modality != "both":
         logger.warning(
             "This model was trained on %s alone; other code gives it both, and so other results", model.modality
@@ -81,12 +82,13 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
 def _check_config_survives(model: Tvlt, theirs: formats.Tensors, document: dict[str, Any], format: str) -> None:
     """Refuse a setting that the format would lose, as the export would then give other answers."""
     again = TvltConfig(**formats.translate(theirs, document, format)[0])
-    for name, value in dataclasses.asdict(model.config).items():
-        is_idle = name in SHAPE_FIELDS or (name == "pooling" and model.classifier is None)
-        if not is_idle and value != getattr(again, name):
-            raise WeightsError(
-                f"the {format} format has no place for {name}={value!r}; train with {name}={getattr(again, name)!r}"
-            )
+    idle = SHAPE_FIELDS | ({"pooling"} if model.classifier is None else set())
+    own = dataclasses.asdict(model.config)
+    lost = [name for name, value in own.items() if name not in idle and value != getattr(again, name)]
+    if lost:
+        settings = ", ".join(f"{name} {own[name]}" for name in lost)
+        flags = " ".join(f"--{name.replace('_', '-')} {getattr(again, name)}" for name in lost)
+        raise WeightsError(f"the {format} format has no place for {settings}; train with {flags}")
 
 
 def _heads_and_labels(model: Tvlt) -> dict[str, Any]:
