@@ -13,6 +13,7 @@ from . import store
 # Scores are first taken in float16, which halves the memory to read. For unit vectors each is then off by under 2**-10,
 # so whatever lies within twice that of the cut is scored again in float32.
 MARGIN = 2**-9
+GROUP = 32
 
 
 class Lookup:
@@ -48,15 +49,13 @@ class Lookup:
             torch.mv(part.tensor(kind), query.half(), out=own)
             if not (is_present := part.tensor(f"has_{kind}").numpy()).all():
                 own.masked_fill_(torch.from_numpy(~is_present), -math.inf)
-        return scores
+        return scores.float()
 
     def best(self, kind: str, query: Tensor, rough_scores: Tensor, count: int) -> tuple[Manifest, list[float]]:
         """Return the `count` best windows, or as many as there are, best first, and their cosines."""
-        lowest = rough_scores.topk(min(count, len(rough_scores)), sorted=False).values.float()
-        cut = max(lowest.min().item() - MARGIN, -2) if len(lowest) else 0
         tables = []
         cosines = [torch.zeros(0)]
-        is_near = rough_scores >= cut
+        is_near = rough_scores >= max(_lower_bound(rough_scores, count) - MARGIN, -2)
         for part, own in zip(self._parts, self._by_part(is_near), strict=True):
             rows = own.numpy().nonzero()[0]
             if len(rows):
@@ -74,3 +73,11 @@ class Lookup:
 
     def _by_part(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.split([len(part) for part in self._parts]) if self._parts else ()
+
+
+def _lower_bound(scores: Tensor, count: int) -> float:
+    """Find a score that at least `count` reach, from the maxima of groups. That is quicker than ranking them all."""
+    groups = len(scores) // GROUP
+    if groups < count:
+        return -math.inf
+    return scores[: GROUP * groups].view(GROUP, groups).amax(0).topk(count).values[-1].item()
