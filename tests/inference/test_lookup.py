@@ -17,7 +17,12 @@ from tvlt_fast.ranks import Ranks
 from tvlt_fast.tasks.ranking import Shortlist, recall
 
 
-@given(st.integers(0, 1000), st.lists(st.integers(1, 300), max_size=3), st.sampled_from([1, 0.01]), st.sampled_from([1, 3, 40]))
+@given(
+    st.integers(0, 1000),
+    st.lists(st.integers(1, 300), max_size=3),
+    st.sampled_from([1, 0.01]),
+    st.sampled_from([1, 3, 40]),
+)
 def test_the_lookup_is_exact_even_where_float16_cannot_tell(tmp_path_factory, seed, sizes, spread, count):
     torch.manual_seed(seed)
     folder = tmp_path_factory.mktemp("index")

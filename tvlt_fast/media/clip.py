@@ -10,33 +10,46 @@ from torch import Tensor
 from .container import SAMPLE_RATES, Container
 from .frame_folder import FrameFolder
 from .frames import read_frames
+from .picture import Canvas
 from .sound import SAMPLE_RATE, read_waveform
 
 MAX_SECONDS = 3600
 MAX_FRAMES = 4096
+MAX_SIDE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Clip:
-    frames: Tensor  # uint8 [frames, 3, 224, 224]
+    frames: Tensor  # uint8 [frames, 3, height, width]
     waveform: Tensor | None  # float32 [samples], mono, 44.1 kHz; None if there is no sound
     start: float  # the window that both cover, in seconds from the first displayed frame
     end: float
 
 
-def load_clip(path: str | PathLike, start: float = 0.0, end: float | None = None, num_frames: int = 8) -> Clip:
+def load_clip(
+    path: str | PathLike,
+    start: float = 0.0,
+    end: float | None = None,
+    num_frames: int = 8,
+    *,
+    size: tuple[int, int] = (224, 224),
+) -> Clip:
     """Read frames and sound from a window. Frame i is on screen at start + i * (end - start) / num_frames.
 
     An image gives one frame. `end` defaults to the end of the part that decodes, and is cut back to the end of the
     video. Raises MediaError if the file cannot be read, or if the window reaches into a part of it that is missing.
+    `size` is a frame's height and width, for a model that was trained on another than 224 x 224.
     """
+    if len(size) != 2 or not all(1 <= side <= MAX_SIDE for side in size):
+        raise ValueError(f"size must be a height and a width, each from 1 to {MAX_SIDE}, not {size}")
     if not 1 <= num_frames <= MAX_FRAMES:
         raise ValueError(f"num_frames must be from 1 to {MAX_FRAMES}, not {num_frames}")
     with Container(path) as file:
         require_video(file)
         start, end = (0.0, 0.0) if file.is_still else available(file, start, end)
         _check_length(file, end - start)
-        frames = torch.from_numpy(read_frames(file, frame_times(start, end, 1 if file.is_still else num_frames)))
+        times = frame_times(start, end, 1 if file.is_still else num_frames)
+        frames = torch.from_numpy(read_frames(file, times, Canvas(*size)))
         return Clip(frames, torch.from_numpy(read_waveform(file, start, end)) if file.audio else None, start, end)
 
 
