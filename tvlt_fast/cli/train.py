@@ -4,6 +4,9 @@ from typing import Any
 
 import click
 import PIL.Image
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
 
 from .. import outputs, torchrun
 from ..recipes.recipe import Recipe
@@ -25,26 +28,28 @@ def command(recipe: str, data: str, run: str, accept_changed_data: bool, **flags
     chosen = Recipe.load(recipe, **given(flags))
     bar = progress_bar()
     line = bar.add_task("")
+    display = Live(bar, console=messages, transient=True)
 
     def report(row: dict[str, Any]) -> None:
-        bar.start()
+        if messages.is_terminal:
+            display.start()
         bar.update(line, completed=row["step"], total=row["steps"])
         if "loss" not in row:
             return
         scores = describe(row, row["metric"], row["chance"])
         status = f"{scores}  grad norm {row['grad_norm']:.2f}  {row['clips_per_s']:.1f} clips/s"
-        bar.update(line, description=status)
+        display.update(Group(bar, Text(status)))  # on two lines, as one would not fit 80 columns
         if "validation_loss" in row:
             values = {name.removeprefix("validation_"): row[name] for name in row if name.startswith("validation_")}
             status += f"  validation {describe(values, row['metric'], row['validation_chance'])}"
-        if bar.disable or "validation_loss" in row:
+        if not messages.is_terminal or "validation_loss" in row:
             messages.print(f"step {row['step']}/{row['steps']}  {status}", soft_wrap=True)
 
     try:
         try:
             outcome = run_recipe(chosen, data, Path(run).expanduser(), report, accept_changed_data)
         finally:
-            bar.stop()
+            display.stop()
     except Stopped as stop:
         messages.print(f"Stopped by {stop.signal.name} at step {stop.step}; the same command resumes.", soft_wrap=True)
         sys.exit(128 + stop.signal)
