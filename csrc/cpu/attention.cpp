@@ -25,7 +25,8 @@ constexpr int kQuad = 4;  // VNNI sums the products of four bytes into each lane
 constexpr int kCentreSamples = 64;
 constexpr int kPrefetchRows = 12;
 constexpr float kHidden = -1e30f;  // the bias of a key that does not exist; finite, so that differences are too
-constexpr float kTopBits = 7.99f;  // a block's largest probability becomes 2 ** kTopBits, just under 255
+constexpr int kTicks = 32;         // the unit of scores: so many of them double a probability
+constexpr int kByteStep = 128;     // a block's largest probability is 255 of these
 
 // Four bytes for each of 64 keys or channels: the second operand of one step of a product.
 struct Quads {
@@ -41,7 +42,8 @@ template <bool rows_are_unsigned>
 INLINED void multiply(Tile& tile, const void* rows, int64_t row_bytes, const Quads* columns, int64_t steps) {
   for (int64_t step = 0; step < steps; step++) {
     __m512i column[kVectors];
-    UNROLLED for (int v = 0; v < kVectors; v++) column[v] = columns[step].vectors[v];
+    UNROLLED for (int v = 0; v < kVectors; v++)
+      column[v] = columns[step].vectors[v];
     UNROLLED for (int r = 0; r < kRows; r++) {
       int32_t quad;
       std::memcpy(&quad, static_cast<const char*>(rows) + r * row_bytes + kQuad * step, kQuad);
@@ -56,11 +58,14 @@ INLINED void multiply(Tile& tile, const void* rows, int64_t row_bytes, const Qua
   }
 }
 
-// 2 ** x within 2e-3, which is finer than the 8 bits that it is rounded to.
-INLINED __m512 rough_exp2(__m512 x) {
-  const __m512 fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
-  const __m512 slope = _mm512_fmadd_ps(fraction, splat(0.3371894f), splat(0.6576363f));
-  return _mm512_scalef_ps(_mm512_fmadd_ps(fraction, slope, splat(1.0017247f)), x);
+// 255 * kByteStep * 2 ** (-gap / kTicks) for 32 gaps, as int16: the fraction from a table, and the rest by a shift.
+// A gap too large for an int32 converts to -2 ** 31, which is then read as 2 ** 15, and so gives 0 too.
+INLINED __m512i probabilities_of(__m512 first_gaps, __m512 second_gaps) {
+  alignas(64) static constexpr int16_t kPowers[kTicks] = {
+      32640, 31941, 31256, 30586, 29931, 29290, 28662, 28048, 27447, 26859, 26283, 25720, 25169, 24630, 24102, 23585,
+      23080, 22585, 22101, 21628, 21164, 20711, 20267, 19833, 19408, 18992, 18585, 18187, 17797, 17416, 17043, 16677};
+  const __m512i gaps = _mm512_packs_epi32(_mm512_cvtps_epi32(first_gaps), _mm512_cvtps_epi32(second_gaps));
+  return _mm512_srlv_epi16(_mm512_permutexvar_epi16(gaps, _mm512_load_si512(kPowers)), _mm512_srli_epi16(gaps, 5));
 }
 
 // One head's channels of one sequence's rows.
@@ -72,15 +77,14 @@ struct Slice {
   int64_t dim;
 
   INLINED Group group(int64_t row, int64_t g) const {
-    // The rows lie too far apart for the processor to fetch them ahead by itself.
-    const float* ahead = address(matrix, first_row + smaller(row + kPrefetchRows, rows - 1), first_column + g * kGroup);
-    UNROLLED for (int v = 0; v < kVectors; v++) __builtin_prefetch(ahead + kLanes * v);
+    prefetch(matrix, first_row + row + kPrefetchRows, first_column + g * kGroup);
     return load(matrix, first_row + row, first_column + g * kGroup, mask_of(dim - g * kGroup));
   }
 
   INLINED Group centred(int64_t row, int64_t g, const Group& centre) const {
     Group x = group(row, g);
-    UNROLLED for (int v = 0; v < kVectors; v++) x[v] -= centre[v];
+    UNROLLED for (int v = 0; v < kVectors; v++)
+      x[v] -= centre[v];
     return x;
   }
 
@@ -90,19 +94,13 @@ struct Slice {
     Group sum = {};
     for (int64_t sample = 0; sample < samples; sample++) {
       const Group x = group(sample * rows / samples, g);
-      UNROLLED for (int v = 0; v < kVectors; v++) sum[v] += x[v];
+      UNROLLED for (int v = 0; v < kVectors; v++)
+        sum[v] += x[v];
     }
-    UNROLLED for (int v = 0; v < kVectors; v++) sum[v] /= splat(samples);
+    UNROLLED for (int v = 0; v < kVectors; v++)
+      sum[v] /= splat(samples);
     return sum;
   }
-};
-
-// The running softmax of one query.
-struct Softmax {
-  __m512 shift;  // the sums below are in units of 2 ** shift
-  __m512 total;  // of the probabilities, spread over the lanes
-  __m512 decay;  // from the last block's units to today's
-  __m512 gain;   // from the units of the newest block's bytes to today's
 };
 
 // What one thread needs for a head. Its keys and values, in int8, stay in the second-level cache.
@@ -140,40 +138,40 @@ class Head {
     const int64_t count = smaller(kRows, queries.rows - first);
     for (int r = 0; r < kRows; r++) {
       pack_query(queries, first + smaller(r, count - 1), r);
-      softmax_[r].shift = splat(2 * kHidden);
-      softmax_[r].total = _mm512_setzero_ps();
+      totals_[r] = _mm512_setzero_ps();
       for (int64_t g = 0; g < groups_; g++) *mixed_.at(r * groups_ + g) = Group{};
     }
+    running_tops_ = splat(2 * kHidden);
     for (int64_t key = 0; key < key_count_; key += kBlockKeys) {
       const int64_t keys = smaller(kBlockKeys, key_count_ - key);
-      switch (divide_up(keys, kPanelKeys)) {
-        case 1: weigh<1>(key); break;
-        case 2: weigh<2>(key); break;
-        case 3: weigh<3>(key); break;
-        default: weigh<kBlockPanels>(key);
-      }
+      score(key, divide_up(keys, kPanelKeys));
+      rescale();
+      exponentiate(divide_up(keys, kPanelKeys));
       mix(key, keys);
     }
     for (int r = 0; r < count; r++) write(r, out + r * out_stride);
   }
 
  private:
-  float score_scale() const { return kLog2E / __builtin_sqrtf(dim_); }
+  float score_scale() const { return kTicks * kLog2E / __builtin_sqrtf(dim_); }
 
   void pack_keys(const Slice& keys, const float* key_bias) {
     const int64_t panels = divide_up(key_count_, kPanelKeys);
+    nan_if_any_key_is_ = 0;
     std::memset(keys_.at((panels - 1) * steps_), 0, steps_ * sizeof(Quads));
     for (int64_t key = 0; key < key_count_; key++) {
       Peak peak;
       __m512 bias = _mm512_setzero_ps();
       for (int64_t g = 0; g < groups_; g++) {
         const Group x = keys.centred(key, g, *key_centre_.at(g));
-        UNROLLED for (int v = 0; v < kVectors; v++) bias = _mm512_fmadd_ps(x[v], (*query_centre_.at(g))[v], bias);
+        UNROLLED for (int v = 0; v < kVectors; v++)
+          bias = _mm512_fmadd_ps(x[v], (*query_centre_.at(g))[v], bias);
         peak.add(*scratch_.at(g) = rotated(x));
       }
       const float largest = peak.value();
+      nan_if_any_key_is_ += largest * 0;  // its scores alone would only give it no weight
       *key_scales_.at(key) = largest / (127 * kRotationGain);
-      const float own_bias = !key_bias ? 0 : key_bias[key] < kHidden ? kHidden : key_bias[key];
+      const float own_bias = key_bias ? key_bias[key] * (kTicks * kLog2E) : 0;
       *key_bias_.at(key) = _mm512_reduce_add_ps(bias) * score_scale() + own_bias;
 
       char* column = reinterpret_cast<char*>(keys_.at(key / kPanelKeys * steps_)) + key % kPanelKeys * kQuad;
@@ -198,7 +196,8 @@ class Head {
     Group peaks = {};
     for (int64_t key = 0; key < key_count_; key++) {
       const Group x = values.centred(key, g, centre);
-      UNROLLED for (int v = 0; v < kVectors; v++) peaks[v] = larger_magnitude(peaks[v], x[v]);
+      UNROLLED for (int v = 0; v < kVectors; v++)
+        peaks[v] = larger_magnitude(peaks[v], x[v]);
     }
     Group gains;
     UNROLLED for (int v = 0; v < kVectors; v++) {
@@ -234,57 +233,68 @@ class Head {
     query_offsets_[r] = -_mm512_reduce_add_epi32(sum);  // takes the 128 off the keys again
   }
 
-  // From the queries and a block of keys to bytes of probabilities.
-  template <int panels>
-  void weigh(int64_t first_key) {
-    for (int panel = 0; panel < panels; panel++) {
+  // Each of the next four is a short loop of its own over a block, which the processor overlaps well. In one
+  // long chain, from a score to its byte, most of the time would go into waiting.
+  NOT_INLINED void score(int64_t first_key, int64_t panels) {
+    for (int r = 0; r < kRows; r++) lane_tops_[r] = splat(kHidden);
+    for (int64_t panel = 0; panel < panels; panel++) {
       Tile tile;
       UNROLLED for (int r = 0; r < kRows; r++) {
-        UNROLLED for (int v = 0; v < kVectors; v++) tile.sums[r][v] = _mm512_set1_epi32(query_offsets_[r]);
+        UNROLLED for (int v = 0; v < kVectors; v++)
+          tile.sums[r][v] = _mm512_set1_epi32(query_offsets_[r]);
       }
-      const Quads* keys = keys_.at((first_key / kPanelKeys + panel) * steps_);
-      multiply<false>(tile, queries_.at(0), groups_ * kGroup, keys, steps_);
+      const int64_t key = first_key + panel * kPanelKeys;
+      multiply<false>(tile, queries_.at(0), groups_ * kGroup, keys_.at(key / kPanelKeys * steps_), steps_);
+
+      const Group* key_scales = reinterpret_cast<const Group*>(key_scales_.at(key));
+      const Group* key_bias = reinterpret_cast<const Group*>(key_bias_.at(key));
       UNROLLED for (int r = 0; r < kRows; r++) {
-        UNROLLED for (int v = 0; v < kVectors; v++) scores_[r][panel * kVectors + v] = tile.sums[r][v];
+        Group x;
+        UNROLLED for (int v = 0; v < kVectors; v++) {
+          const __m512 scaled = _mm512_cvtepi32_ps(tile.sums[r][v]) * (*key_scales)[v];
+          scores_[panel][r][v] = x[v] = _mm512_fmadd_ps(scaled, splat(query_scales_[r]), (*key_bias)[v]);
+        }
+        const __m512 top = _mm512_max_ps(_mm512_max_ps(x[0], x[1]), _mm512_max_ps(x[2], x[3]));
+        lane_tops_[r] = _mm512_max_ps(lane_tops_[r], top);
       }
     }
-    for (int r = 0; r < kRows; r++) exponentiate<panels>(r, key_scales_.at(first_key), key_bias_.at(first_key));
   }
 
-  template <int panels>
-  INLINED void exponentiate(int r, const float* key_scales, const float* key_bias) {
-    __m512 scores[panels * kVectors];
-    __m512 top = splat(kHidden);
-    UNROLLED for (int v = 0; v < panels * kVectors; v++) {
-      const __m512 scaled = _mm512_cvtepi32_ps(scores_[r][v]) * _mm512_load_ps(key_scales + kLanes * v);
-      scores[v] = _mm512_fmadd_ps(scaled, splat(query_scales_[r]), _mm512_load_ps(key_bias + kLanes * v));
-      top = _mm512_max_ps(top, scores[v]);
+  INLINED void rescale() {
+    __m512 tops = splat(kHidden);
+    UNROLLED for (int r = 0; r < kRows; r++) {
+      tops = _mm512_mask_mov_ps(tops, 1 << r, splat(_mm512_reduce_max_ps(lane_tops_[r])));
     }
-    const __m512 shift = splat(_mm512_reduce_max_ps(top) - kTopBits);
+    const __m512 running = _mm512_max_ps(running_tops_, tops);
+    _mm512_store_ps(tops_, tops);
+    _mm512_store_ps(decays_, exp2((running_tops_ - running) * splat(1.0f / kTicks)));
+    _mm512_store_ps(gains_, exp2((tops - running) * splat(1.0f / kTicks)));
+    running_tops_ = running;
+  }
 
-    __m512 total = _mm512_setzero_ps();
-    UNROLLED for (int panel = 0; panel < panels; panel++) {
-      __m512i whole[kVectors];
-      UNROLLED for (int v = 0; v < kVectors; v++) {
-        const __m512 probability = rough_exp2(scores[panel * kVectors + v] - shift);
-        total += probability;
-        whole[v] = _mm512_cvtps_epi32(probability);
+  NOT_INLINED void exponentiate(int64_t panels) {
+    const __m512i ones = _mm512_set1_epi16(1);
+    const __m512i to_byte = _mm512_set1_epi16(32768 / kByteStep);  // as the factor of a rounding multiplication
+    __m512i totals[kRows] = {};
+    for (int64_t panel = 0; panel < panels; panel++) {
+      UNROLLED for (int r = 0; r < kRows; r++) {
+        const Group& scores = scores_[panel][r];
+        const __m512 top = splat(tops_[r]);
+        const __m512i low = probabilities_of(top - scores[0], top - scores[1]);
+        const __m512i high = probabilities_of(top - scores[2], top - scores[3]);
+        totals[r] = _mm512_dpwssd_epi32(_mm512_dpwssd_epi32(totals[r], low, ones), high, ones);
+        const __m512i bytes =
+            _mm512_packus_epi16(_mm512_mulhrs_epi16(low, to_byte), _mm512_mulhrs_epi16(high, to_byte));
+        probabilities_[r][panel] = in_order(bytes);
       }
-      const __m512i low = _mm512_packs_epi32(whole[0], whole[1]);
-      const __m512i high = _mm512_packs_epi32(whole[2], whole[3]);
-      probabilities_[r][panel] = in_order(_mm512_packus_epi16(low, high));
     }
-
-    Softmax& softmax = softmax_[r];
-    const __m512 new_shift = _mm512_max_ps(softmax.shift, shift);
-    softmax.decay = exp2(softmax.shift - new_shift);
-    softmax.gain = exp2(shift - new_shift);
-    softmax.total = _mm512_fmadd_ps(softmax.total, softmax.decay, total * softmax.gain);
-    softmax.shift = new_shift;
+    UNROLLED for (int r = 0; r < kRows; r++) {
+      const __m512 block = _mm512_cvtepi32_ps(totals[r]) * splat(gains_[r]);
+      totals_[r] = _mm512_fmadd_ps(totals_[r], splat(decays_[r]), block);
+    }
   }
 
-  // Adds a block's probabilities times its values.
-  void mix(int64_t first_key, int64_t keys) {
+  NOT_INLINED void mix(int64_t first_key, int64_t keys) {
     for (int64_t g = 0; g < groups_; g++) {
       Tile tile = {};
       const Quads* values = values_.at((g * room_ + first_key) / kQuad);
@@ -292,15 +302,15 @@ class Head {
       UNROLLED for (int r = 0; r < kRows; r++) {
         Group& mixed = *mixed_.at(r * groups_ + g);
         UNROLLED for (int v = 0; v < kVectors; v++) {
-          const __m512 block = _mm512_cvtepi32_ps(tile.sums[r][v]) * softmax_[r].gain;
-          mixed[v] = _mm512_fmadd_ps(mixed[v], softmax_[r].decay, block);
+          const __m512 block = _mm512_cvtepi32_ps(tile.sums[r][v]) * splat(gains_[r]);
+          mixed[v] = _mm512_fmadd_ps(mixed[v], splat(decays_[r]), block);
         }
       }
     }
   }
 
   INLINED void write(int r, float* out) const {
-    const __m512 share = splat(1 / _mm512_reduce_add_ps(softmax_[r].total));
+    const __m512 share = splat(kByteStep / _mm512_reduce_add_ps(totals_[r]) + nan_if_any_key_is_);
     for (int64_t g = 0; g < groups_; g++) {
       Group x = *mixed_.at(r * groups_ + g);
       UNROLLED for (int v = 0; v < kVectors; v++) {
@@ -315,6 +325,7 @@ class Head {
   const int64_t steps_;   // quads of channels
   const int64_t room_;    // for keys
   int64_t key_count_ = 0;
+  float nan_if_any_key_is_ = 0;
 
   Buffer<Quads> keys_;  // [panels, steps]
   Buffer<float> key_scales_;
@@ -330,13 +341,23 @@ class Head {
   Buffer<Group> mixed_;     // [kRows, groups]
   float query_scales_[kRows];
   int32_t query_offsets_[kRows];
-  Softmax softmax_[kRows];
-  __m512i scores_[kRows][kBlockKeys / kLanes];
+
+  // The online softmax. `totals_` and `mixed_` are relative to the highest score so far, which has a lane a query.
+  __m512 running_tops_;
+  __m512 totals_[kRows];  // spread over the lanes
+
+  // Of the current block, whose probabilities are relative to its own highest score.
+  Group scores_[kBlockPanels][kRows];
+  __m512 lane_tops_[kRows];
+  alignas(64) float tops_[kLanes];
+  alignas(64) float decays_[kLanes];  // from the last running top to the new one
+  alignas(64) float gains_[kLanes];   // from the block's top to that
   __m512i probabilities_[kRows][kBlockPanels];
 };
 
 // Does one of `shares` equal shares of a head's queries.
-void attend_share(const Attention& problem, Head& head, int64_t sequence, int64_t index, int64_t share, int64_t shares) {
+void attend_share(const Attention& problem, Head& head, int64_t sequence, int64_t index, int64_t share,
+                  int64_t shares) {
   const int64_t width = problem.queries.width;
   const int64_t dim = width / problem.heads;
   const auto slice = [&](const Matrix& matrix, const int32_t* bounds, int64_t first_column) {
@@ -360,9 +381,7 @@ void attend_share(const Attention& problem, Head& head, int64_t sequence, int64_
 }
 
 // Into how many shares to cut each head, so that no thread is left idle. Each share packs the keys again.
-int64_t count_shares(int64_t heads, int threads) {
-  return heads % threads == 0 ? 1 : divide_up(2 * threads, heads);
-}
+int64_t count_shares(int64_t heads, int threads) { return heads % threads == 0 ? 1 : divide_up(2 * threads, heads); }
 
 }  // namespace
 
@@ -375,7 +394,8 @@ void attention(const Attention& problem, int threads) {
     max_keys = keys > max_keys ? keys : max_keys;
   }
   std::deque<Head> own_heads;
-  for (int thread = 0; thread < threads; thread++) own_heads.emplace_back(problem.queries.width / problem.heads, max_keys);
+  for (int thread = 0; thread < threads; thread++)
+    own_heads.emplace_back(problem.queries.width / problem.heads, max_keys);
 
   const int64_t shares = count_shares(heads, threads);
 #pragma omp parallel num_threads(threads)

@@ -23,8 +23,8 @@ void quantize(MatrixFields x, int activation, uintptr_t values, uintptr_t scales
   tvlt::quantize(matrix(x), static_cast<tvlt::Activation>(activation), {Address{values}, Address{scales}}, threads);
 }
 
-void add_product(MatrixFields residual, MatrixFields branch, uintptr_t stream, int threads) {
-  tvlt::add_product(matrix(residual), matrix(branch), Address{stream}, threads);
+void add_dequantize(MatrixFields residual, MatrixFields branch, uintptr_t stream, int threads) {
+  tvlt::add_dequantize(matrix(residual), matrix(branch), Address{stream}, threads);
 }
 
 void add_norm_quantize(MatrixFields residual, MatrixFields branch, uintptr_t weight, uintptr_t bias, float eps,
@@ -33,10 +33,10 @@ void add_norm_quantize(MatrixFields residual, MatrixFields branch, uintptr_t wei
                           {Address{values}, Address{scales}}, threads);
 }
 
-void attention(MatrixFields queries, MatrixFields kv, uintptr_t cu_queries, uintptr_t cu_keys,
-               int64_t sequences, int64_t heads, uintptr_t key_bias, uintptr_t out, int threads) {
-  tvlt::attention({matrix(queries), matrix(kv), Address{cu_queries}, Address{cu_keys}, sequences,
-                   heads, Address{key_bias}, Address{out}},
+void attention(MatrixFields queries, MatrixFields kv, uintptr_t cu_queries, uintptr_t cu_keys, int64_t sequences,
+               int64_t heads, uintptr_t key_bias, uintptr_t out, int threads) {
+  tvlt::attention({matrix(queries), matrix(kv), Address{cu_queries}, Address{cu_keys}, sequences, heads,
+                   Address{key_bias}, Address{out}},
                   threads);
 }
 
@@ -45,7 +45,7 @@ void attention(MatrixFields queries, MatrixFields kv, uintptr_t cu_queries, uint
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
   module.def("quantize", &quantize, without_gil);
-  module.def("add_product", &add_product, without_gil);
+  module.def("add_dequantize", &add_dequantize, without_gil);
   module.def("add_norm_quantize", &add_norm_quantize, without_gil);
   module.def("attention", &attention, without_gil);
 }

@@ -10,6 +10,7 @@
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINED inline __attribute__((always_inline))
+#define NOT_INLINED __attribute__((noinline))
 
 namespace tvlt {
 namespace {  // nothing that is compiled for AVX-512 may be shared with the binding, which runs on any processor
@@ -60,16 +61,25 @@ INLINED __mmask16 lanes_of(uint64_t mask, int vector) { return static_cast<__mma
 // Channels outside the mask are not read, and are zero.
 INLINED Group load(const float* source, uint64_t mask) {
   Group x;
-  UNROLLED for (int v = 0; v < kVectors; v++) x[v] = _mm512_maskz_loadu_ps(lanes_of(mask, v), source + kLanes * v);
+  UNROLLED for (int v = 0; v < kVectors; v++)
+    x[v] = _mm512_maskz_loadu_ps(lanes_of(mask, v), source + kLanes * v);
   return x;
 }
 
 INLINED void store(float* target, const Group& x, uint64_t mask) {
-  UNROLLED for (int v = 0; v < kVectors; v++) _mm512_mask_storeu_ps(target + kLanes * v, lanes_of(mask, v), x[v]);
+  UNROLLED for (int v = 0; v < kVectors; v++)
+    _mm512_mask_storeu_ps(target + kLanes * v, lanes_of(mask, v), x[v]);
 }
 
 INLINED const float* address(const Matrix& matrix, int64_t row, int64_t column) {
   return static_cast<const float*>(matrix.values) + row * matrix.stride + column;  // an int32 has the same size
+}
+
+// Asks for a group of a later row. Rows that a product has just written have left the core's own caches.
+INLINED void prefetch(const Matrix& matrix, int64_t row, int64_t column) {
+  const float* ahead = address(matrix, smaller(row, matrix.rows - 1), column);
+  UNROLLED for (int v = 0; v < kVectors; v++)
+    __builtin_prefetch(ahead + kLanes * v, 0, 2);
 }
 
 INLINED Group load(const Matrix& matrix, int64_t row, int64_t column, uint64_t mask) {
@@ -109,7 +119,10 @@ INLINED __m512 larger_magnitude(__m512 magnitude, __m512 x) {
 // The largest magnitude among all the groups that it has been shown.
 class Peak {
  public:
-  INLINED void add(const Group& x) { UNROLLED for (int v = 0; v < kVectors; v++) lanes_ = larger_magnitude(lanes_, x[v]); }
+  INLINED void add(const Group& x) {
+    UNROLLED for (int v = 0; v < kVectors; v++)
+      lanes_ = larger_magnitude(lanes_, x[v]);
+  }
   INLINED float value() const {
     const int bits = _mm512_reduce_max_epi32(_mm512_castps_si512(lanes_));
     return _mm_cvtss_f32(_mm_castsi128_ps(_mm_cvtsi32_si128(bits)));
@@ -129,7 +142,8 @@ INLINED __m512i in_order(__m512i packed) {
 
 INLINED __m512i to_int8(const Group& x, __m512 gain) {
   __m512i whole[kVectors];
-  UNROLLED for (int v = 0; v < kVectors; v++) whole[v] = _mm512_cvtps_epi32(x[v] * gain);
+  UNROLLED for (int v = 0; v < kVectors; v++)
+    whole[v] = _mm512_cvtps_epi32(x[v] * gain);
   return in_order(_mm512_packs_epi16(_mm512_packs_epi32(whole[0], whole[1]), _mm512_packs_epi32(whole[2], whole[3])));
 }
 

@@ -41,14 +41,14 @@ struct Attention {
   const int32_t* cu_keys;
   int64_t sequences;
   int64_t heads;
-  const float* key_bias;  // added to each key's scores, in units of log 2; may be null
+  const float* key_bias;  // added to each key's scores; may be null
   float* out;
 };
 
 void quantize(const Matrix& x, Activation activation, const Quantized& out, int threads);
 
 // stream = residual + branch.
-void add_product(const Matrix& residual, const Matrix& branch, float* stream, int threads);
+void add_dequantize(const Matrix& residual, const Matrix& branch, float* stream, int threads);
 
 // The same, and its LayerNorm quantised. If the branch has no values, `stream` is not written.
 void add_norm_quantize(const Matrix& residual, const Matrix& branch, const Norm& norm, float* stream,

@@ -26,9 +26,10 @@ void for_each_row(const Matrix& matrix, int threads, Work work) {
 template <class Produce>
 INLINED void quantize_row(int64_t row, int64_t width, Group* scratch, const Quantized& out, Produce produce) {
   const int64_t groups = divide_up(width, kGroup);
+  for (int64_t g = 0; g < groups; g++) scratch[g] = produce(g);
   Peak peak;
   for (int64_t g = 0; g < groups; g++) {
-    const Group x = rotated(produce(g));
+    const Group x = rotated(scratch[g]);
     peak.add(x);
     scratch[g] = x;
   }
@@ -60,8 +61,10 @@ template <Activation activation>
 void quantize_activated(const Matrix x, const Quantized out, int threads) {
   for_each_row(x, threads, [=](int64_t row, Group* scratch) {
     quantize_row(row, x.width, scratch, out, [&](int64_t g) {
+      prefetch(x, row + 1, g * kGroup);
       Group values = load(x, row, g * kGroup, mask_of(x.width - g * kGroup));
-      UNROLLED for (int v = 0; v < kVectors; v++) values[v] = activated<activation>(values[v]);
+      UNROLLED for (int v = 0; v < kVectors; v++)
+        values[v] = activated<activation>(values[v]);
       return values;
     });
   });
@@ -70,10 +73,13 @@ void quantize_activated(const Matrix x, const Quantized out, int threads) {
 // One group of the stream, which it also writes if there is a branch.
 INLINED Group added(const Matrix& residual, const Matrix& branch, float* stream, int64_t row, int64_t column) {
   const uint64_t mask = mask_of(residual.width - column);
+  prefetch(residual, row + 1, column);
   Group x = load(residual, row, column, mask);
   if (!branch.values) return x;
+  prefetch(branch, row + 1, column);
   const Group other = load(branch, row, column, mask);
-  UNROLLED for (int v = 0; v < kVectors; v++) x[v] += other[v];
+  UNROLLED for (int v = 0; v < kVectors; v++)
+    x[v] += other[v];
   store(stream + row * residual.width + column, x, mask);
   return x;
 }
@@ -95,7 +101,7 @@ void quantize(const Matrix& x, Activation activation, const Quantized& out, int 
   }
 }
 
-void add_product(const Matrix& residual, const Matrix& branch, float* stream, int threads) {
+void add_dequantize(const Matrix& residual, const Matrix& branch, float* stream, int threads) {
   for_each_row(residual, threads, [=](int64_t row, Group*) {
     for (int64_t column = 0; column < residual.width; column += kGroup) added(residual, branch, stream, row, column);
   });
@@ -130,7 +136,8 @@ void add_norm_quantize(const Matrix& residual, const Matrix& branch, const Norm&
       const uint64_t mask = mask_of(width - g * kGroup);
       const Group weight = load(norm.weight + g * kGroup, mask);
       Group x = load(norm.bias + g * kGroup, mask);
-      UNROLLED for (int v = 0; v < kVectors; v++) x[v] = _mm512_fmadd_ps(scratch[g][v] * rstd, weight[v], x[v]);
+      UNROLLED for (int v = 0; v < kVectors; v++)
+        x[v] = _mm512_fmadd_ps(scratch[g][v] * rstd, weight[v], x[v]);
       return x;
     });
   });

@@ -14,7 +14,7 @@ from .mel import BANDS, HOP, SAMPLE_RATE, STYLES, count_mel_frames
 from .ops.add_layer_norm import add_branch, add_layer_norm
 from .ops.add_layer_norm_folded import Folded, add_layer_norm_folded
 from .ops.attention import attention, qkv_attention, subset_attention
-from .ops.int8 import Product, Quantized, add_norm_quantize, add_product, int8_linear, quantize
+from .ops.int8 import Product, Quantized, add_dequantize, add_norm_quantize, int8_linear, quantize
 from .ops.int8_attention import int8_attention
 from .ops.linear import linear
 from .ops.log_mel import log_mel
@@ -44,10 +44,10 @@ __all__ = [
     "Score",
     "active_backend",
     "add_branch",
+    "add_dequantize",
     "add_layer_norm",
     "add_layer_norm_folded",
     "add_norm_quantize",
-    "add_product",
     "attention",
     "backend_choices",
     "cache_folder",

@@ -98,7 +98,9 @@ def recipe_options(*names: str) -> Callable[[Any], Any]:
 
 def inference_options(command: Any) -> Any:
     """How trained weights are run."""
-    command = recipe_options("micro_batch", "precision", "device", "workers", "modality")(command)
+    command = recipe_options("micro_batch", "precision", "device", "workers", "modality", "merge_threshold")(command)
+    fast_help = "int8 on a CPU, and merged patches: several times faster, with nearly the same answers"
+    command = click.option("--fast", is_flag=True, default=None, help=fast_help)(command)
     return click.option("--recipe", help="the task and clips of weights that do not say, such as released ones")(
         command
     )

@@ -19,17 +19,20 @@ from .probe import Plan
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model, *, always: bool = False) -> Model:
+def accelerate(model: Model, *, always: bool = False, precision: str = "auto") -> Model:
     """Run `model`'s transformer blocks on our ops, in place. See docs/dropin.md.
 
-    A block keeps to its own code wherever ours would be no faster, unless `always`.
+    A block keeps to its own code wherever ours would be no faster, unless `always`. With `precision` "int8", inference
+    on a CPU runs in that; "auto" keeps the model's own.
     """
     _check_is_module("accelerate", model)
+    if precision not in ("auto", "int8"):
+        raise ValueError(f"precision must be auto or int8, not {precision!r}; for bf16, use torch.autocast")
     declined = collections.defaultdict(list)
     for name, block in _candidates(model).items():
         layout_name, verdict = _examine(block)
         if isinstance(verdict, Plan):
-            _install(block, Status(layout_name, always, verdict))
+            _install(block, Status(layout_name, always, verdict, wants_int8=precision == "int8"))
         else:
             declined[type(block).__name__, verdict].append(name or "the model")
     for (kind, reason), names in declined.items():

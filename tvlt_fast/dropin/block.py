@@ -51,7 +51,7 @@ def _attention(block: nn.Module, layout: Layout, head_dim: int, x: Tensor, atten
     norm = find(block, layout.norms[0])
     layers = [find(block, path) for path in layout.qkv]
     if all(is_plain_linear(layer) for layer in layers):
-        own_weight, own_bias = _fused_qkv(block, layout, layers)
+        own_weight, own_bias = fused_qkv(block, layout, layers)
         _, rows, weight, bias = _fold_norm(x, None, norm, own_weight, own_bias)
         if attend is attention.packed and is_batch_first(block, layout):
             heads = len(weight) // (3 * head_dim)
@@ -65,7 +65,7 @@ def _attention(block: nn.Module, layout: Layout, head_dim: int, x: Tensor, atten
     return attend(qkv) if is_batch_first(block, layout) else attend(qkv.transpose(0, 1)).transpose(0, 1)
 
 
-def _fused_qkv(block: nn.Module, layout: Layout, layers: list[nn.Linear]) -> tuple[Tensor, Tensor]:
+def fused_qkv(block: nn.Module, layout: Layout, layers: list[nn.Linear]) -> tuple[Tensor, Tensor]:
     weights = [layer.weight for layer in layers] or [find(block, layout.qkv_weight)]
     biases = [find(block, path) for path in layout.qkv_biases]
     if layers and all(bias is None for bias in biases):

@@ -1,5 +1,6 @@
 """One call of an accelerated block: on our ops if they give the same result sooner, and else on its own code."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from ..models.int8 import can_run, has_fast_bf16
 from ..models.layers import has_global_hooks
-from . import attention, gain, masks
+from . import attention, gain, int8, masks
 from .block import Attend, run_block
 from .layouts import LAYOUTS, is_batch_first
-from .plans import Status, note_call, plan_for_call, status_of
+from .plans import Status, note_call, plan_for_call, status_of, warn_not_int8
 from .probe import Plan, Signature
 from .second_order import twice_differentiable
 
@@ -31,7 +33,28 @@ def call(block: nn.Module, own_forward: Callable, arguments: tuple, keywords: di
     status = status_of(block)
     if status is None or _is_transformed():
         return own_forward(block, *arguments, **keywords)
-    result = _on_our_ops(block, status, arguments, keywords)
+    if not _int8_may_run(block, status):
+        return _call(block, status, own_forward, arguments, keywords, in_int8=False)
+    if can_run(torch.device("cpu")):
+        return _call(block, status, own_forward, arguments, keywords, in_int8=True)
+    with torch.autocast("cpu", torch.bfloat16) if has_fast_bf16() else contextlib.nullcontext():
+        return _call(block, status, own_forward, arguments, keywords, in_int8=False)
+
+
+def _int8_may_run(block: nn.Module, status: Status) -> bool:
+    """If it was asked for and may not, say why, once. Compiled code keeps to floats."""
+    if not status.wants_int8 or torch.compiler.is_compiling():
+        return False
+    obstacle = int8.obstacle(block, LAYOUTS[status.layout_name])
+    if obstacle is not None:
+        warn_not_int8(type(block).__name__, obstacle)
+    return obstacle is None
+
+
+def _call(
+    block: nn.Module, status: Status, own_forward: Callable, arguments: tuple, keywords: dict[str, Any], in_int8: bool
+) -> Any:
+    result = _on_our_ops(block, status, arguments, keywords, in_int8)
     obstacle = result if isinstance(result, str) else None
     note_call(block, status, obstacle)
     return result if obstacle is None else own_forward(block, *arguments, **keywords)
@@ -47,7 +70,9 @@ def _is_transformed() -> bool:
     )
 
 
-def _on_our_ops(block: nn.Module, status: Status, arguments: tuple, keywords: dict[str, Any]) -> Tensor | tuple | str:
+def _on_our_ops(
+    block: nn.Module, status: Status, arguments: tuple, keywords: dict[str, Any], in_int8: bool
+) -> Tensor | tuple | str:
     """The block's result, or the obstacle."""
     layout = LAYOUTS[status.layout_name]
     signature = status.plan.signature
@@ -60,8 +85,9 @@ def _on_our_ops(block: nn.Module, status: Status, arguments: tuple, keywords: di
         return status.obstacle
     batch, length = x.shape[:2] if is_batch_first(block, layout) else (x.shape[1], x.shape[0])
     tokens = gain.Tokens(x, batch, length, mask is not None)
+    always = status.always or in_int8
     # By its first plan and before the fingerprint, so that a model that gains nothing loses next to nothing.
-    obstacle = None if status.always else gain.no_gain(status.plan, tokens)
+    obstacle = None if always else gain.no_gain(status.plan, tokens)
     if obstacle is not None:
         return obstacle
 
@@ -70,7 +96,7 @@ def _on_our_ops(block: nn.Module, status: Status, arguments: tuple, keywords: di
         return plan
     if plan.signature.parameters != signature.parameters or len(arguments) > len(signature.parameters):
         return "its arguments are not those that it names"
-    obstacle = None if status.always else gain.no_gain(plan, tokens)
+    obstacle = None if always else gain.no_gain(plan, tokens)
     obstacle = obstacle or _argument_obstacle(plan.signature, given) or _mode_obstacle(block, plan)
     if obstacle is not None:
         return obstacle
@@ -82,7 +108,10 @@ def _on_our_ops(block: nn.Module, status: Status, arguments: tuple, keywords: di
     if isinstance(attend, str):
         return attend
     compute = functools.partial(run_block, block, layout, plan.activation, plan.head_dim)
-    if plan.materialises and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if in_int8:
+        status.quantized = int8.up_to_date(status.quantized, block, layout, plan)
+        out = int8.run_block(status.quantized.block, block, layout, x, attend)
+    elif plan.materialises and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         out = twice_differentiable(block, x, lambda x: compute(x, attend), lambda x: compute(x, _dense(mask, kind)))
     else:
         out = compute(x, attend)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .fingerprint import STATUS, fingerprint
+from .int8 import QuantizedCopy
 from .layouts import LAYOUTS
 from .probe import Declined, Plan, probe
 from .snapshot import Snapshot
@@ -28,6 +29,8 @@ class Status:
     layout_name: str
     always: bool  # run on our ops even where they gain nothing
     plan: Plan  # when it was accelerated
+    wants_int8: bool = False
+    quantized: QuantizedCopy | None = None
     obstacle: str | None = None  # why its last call ran its own code
     verdict: Plan | str | None = None  # at its last call in a forward pass
     snapshot: Snapshot | None = None  # of the block as it was for that verdict
@@ -90,6 +93,11 @@ def _note(block: nn.Module, obstacle: str | None) -> None:
 @functools.cache
 def _warn_once(kind: str, obstacle: str) -> None:
     logger.warning("%s runs its own code: %s", kind, obstacle)
+
+
+@functools.cache
+def warn_not_int8(kind: str, obstacle: str) -> None:
+    logger.warning("%s does not run in int8: %s", kind, obstacle)
 
 
 # These two run while torch.compile traces. Given the block itself, it would tie the graph to that one block,

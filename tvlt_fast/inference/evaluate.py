@@ -19,6 +19,7 @@ from ..tasks.projection import projector_for
 from ..tasks.ranking import Shortlist, recall
 from .loading import Loaded, Source, Weights, inferring, load
 from .rows import Rows, check_labels, halved
+from .speed import SlowJobHint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,7 @@ def evaluate(
     chosen = choose_rows(origin and origin.path, data, split)
     rows = chosen.rows
     check_labels(task, rows, training=False)
+    hint = SlowJobHint(task.model, loaded.recipe.training.precision, loaded.device)
     with init_distributed(loaded.device.type) as ranks:
         ranks = dataclasses.replace(ranks, device=loaded.device)
         refuse_unequal_data(rows, ranks)
@@ -88,6 +90,7 @@ def evaluate(
     if not scores.metrics and not scores.submission:
         raise DataError(f"{rows.name} has neither answers to score nor a question_id column; use `tvlt-fast predict`")
     chosen.announce()
+    hint.check()
     return dataclasses.replace(scores, split=chosen.split, training_rows=chosen.training_rows)
 
 

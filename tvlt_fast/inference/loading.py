@@ -21,6 +21,7 @@ from ..ranks import find_device
 from ..recipes.recipe import Recipe, migrated
 from ..recipes.runtime import autocast
 from ..tasks import TASKS, Task
+from .speed import apply_speed_options, in_int8
 
 THIS_MACHINE = {"device": "auto", "workers": -1}  # in place of what suited the one that trained it
 
@@ -63,13 +64,14 @@ def load(source: Weights, overrides: dict[str, Any], encoder_only: bool = False)
     The other `overrides` replace its fields. With `encoder_only`, weights need have no task, and may lack parts.
     """
     if isinstance(source, nn.Module):
-        return _of_object(model_within(source), overrides, encoder_only)
+        return _of_object(*apply_speed_options(model_within(source), overrides), encoder_only)
     stored = storage.read(source)
     if stored.model not in MODELS:
         raise WeightsError(f"{source} holds a {stored.model} model; pass its class to register_model first")
     with torch.random.fork_rng([]):  # what the weights lack is drawn from a fixed seed, and the caller's is spared
         torch.default_generator.manual_seed(0)
         model = MODELS[stored.model].from_stored(stored)
+    model, overrides = apply_speed_options(model, overrides)
     has_task = "recipe" in overrides or "task" in model.recipe
     is_our_classifier = "format" in stored.document and bool(model.labels)
     if not (has_task or encoder_only or is_our_classifier or "multi_label" in model.recipe):
@@ -128,9 +130,11 @@ def inferring(model: nn.Module, recipe: Recipe, device: torch.device) -> Iterato
     """Put a model in inference mode. Afterwards each module has its mode again, and the process its current GPU."""
     modes = {module: module.training for module in model.modules()}
     gpu = device if device.type == "cuda" else -1
+    precision = recipe.training.precision
+    quantized = in_int8(model, device) if precision == "int8" else contextlib.nullcontext()
     model.eval()
     try:
-        with torch.cuda.device(gpu), torch.no_grad(), autocast(recipe.training.precision, device):
+        with torch.cuda.device(gpu), torch.no_grad(), quantized, autocast(precision, device):
             yield
     except torch.OutOfMemoryError as error:
         advice = "lower --micro-batch or --window-seconds, free the GPU, or pass --device cpu"

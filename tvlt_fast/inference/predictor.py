@@ -16,9 +16,11 @@ import tvlt_kernels as ops
 from tvlt_kernels import check_tensor
 
 from ..batch import ClipSettings
+from ..models.int8 import has_fast_bf16
 from ..models.tvlt import Tvlt
 from ..models.tvlt.plan import Output
 from ..models.weights import storage
+from .speed import apply_speed_options, quantize_blocks
 
 BUCKET = 128  # Mel frames. A graph serves every length up to a multiple of this, so it wastes at most 64 tokens.
 FLOAT32_HEADS = "matching_head.", "ranking_head.", "classifier."
@@ -46,9 +48,21 @@ class Predictor:
 
     `output` is "match", "classify" or "embed"; by default "classify" if the model has a classifier, and else "match".
     On a GPU of sm_80 or later it computes in bf16, and the first call for each size captures a graph.
+    `precision` "int8", `merge_threshold`, and `fast` for both, trade a little accuracy for speed; see docs/cpu.md.
     """
 
-    def __init__(self, model: Tvlt, output: Output | None = None) -> None:
+    def __init__(
+        self,
+        model: Tvlt,
+        output: Output | None = None,
+        *,
+        precision: str = "auto",
+        merge_threshold: float | None = None,
+        fast: bool = False,
+    ) -> None:
+        if precision not in ("auto", "int8"):
+            raise ValueError(f"precision must be auto or int8, not {precision!r}")
+        model, _others = apply_speed_options(model, {"merge_threshold": merge_threshold, "fast": fast})
         output = output or ("match" if model.classifier is None else "classify")
         offered = ("match", "embed") if model.classifier is None else ("match", "classify", "embed")
         if output not in offered:
@@ -64,6 +78,13 @@ class Predictor:
         self._half = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
         self._slots: dict[tuple[int, ...], _Slot] = {}
         self._pool = None
+        self._bf16 = self._half
+        if precision == "int8" or fast:
+            self._bf16 |= self.device.type == "cpu" and has_fast_bf16()
+            for block in quantize_blocks(self._model, self.device):
+                del block.qkv, block.projection, block.up, block.down  # their floats are most of the memory
+        # A graph would need a static plan, which cannot merge patches for separate encoders.
+        self._captures = self._half and not (model.config.merge_threshold and model.config.separate_encoders)
         if self._half:
             self._pool = torch.cuda.graph_pool_handle()
             _cast_weights(self._model)
@@ -106,10 +127,10 @@ class Predictor:
         if not len(frames) and not len(waveform):
             wanted = {"both": "frames or sound", "video": "frames", "audio": "sound"}[modality]
             raise ValueError(f"this model needs {wanted}, and the clip has none")
-        return self._graphed(frames, waveform) if self._half else self._eager(frames, waveform)
+        return self._graphed(frames, waveform) if self._captures else self._eager(frames, waveform)
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self._half, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
 
     def _eager(self, frames: Tensor, waveform: Tensor) -> Tensor:
         with self._autocast():

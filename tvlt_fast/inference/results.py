@@ -16,6 +16,7 @@ from ..errors import SettingError
 from ..ranks import Ranks
 from .loading import Loaded, inferring
 from .rows import Progress, Reading, Rows, Skip
+from .speed import SlowJobHint
 
 MIN_STRIDE = 0.01  # seconds
 TIME_DIGITS = 6  # finer than a sample
@@ -60,6 +61,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self._names_clash = _names_clash(self.manifests)
+        self._hint = SlowJobHint(self.loaded.task.model, self.loaded.recipe.training.precision, self.loaded.device)
 
     def describe(self, manifest: Manifest, row: int) -> Record:
         record = manifest.describe(row)
@@ -99,6 +101,7 @@ class Job:
 
         def after_batch(done: int, remaining: int) -> None:
             hand_over()
+            self._hint.check()
             if self.reading.progress:
                 self.reading.progress(done, remaining)
 

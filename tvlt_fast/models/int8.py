@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -10,34 +11,50 @@ from torch import Tensor, nn
 
 import tvlt_kernels as ops
 
-from .packing import Packing, Subset
+from .packing import Packing, Subset, split_sequences
 
 logger = logging.getLogger("tvlt_fast")
-# What follows attention is done for this many tokens a thread at a time, so that the MLP's sums stay in the cache.
-CHUNK_TOKENS = 768
+CHUNK_TOKENS = 2100  # for each thread. A batch goes through a block in parts of this size, which stay in the cache.
+KEPT_SUMS = 2**25  # the most that a thread keeps room for between calls
+
+_own = threading.local()
 
 
 @functools.cache
 def can_run(device: torch.device) -> bool:
     """Whether int8 is the fastest that this device offers. If our kernels cannot run, it says once what does."""
-    obstacle = ops.int8_obstacle() if device.type == "cpu" else "int8 is for CPUs"
+    if device.type != "cpu":
+        logger.warning("int8 is for CPUs, so the GPU runs in its usual precision")
+        return False
+    obstacle = ops.int8_obstacle()
     if obstacle is None:
         return True
-    if device.type == "cpu" and torch.cpu._is_vnni_supported() and not has_fast_bf16(device):
+    if torch.cpu._is_vnni_supported() and not has_fast_bf16():
         logger.warning("Only the matrix products run in int8, which is slower: %s", obstacle)
         return True
-    logger.warning("Running in %s, not in int8: %s", "bf16" if has_fast_bf16(device) else "float32", obstacle)
+    logger.warning("Running in %s, not in int8: %s", "bf16" if has_fast_bf16() else "float32", obstacle)
     return False
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+def is_faster_than_float32() -> bool:
+    """On this CPU, whether in int8 itself or in the bf16 that takes its place."""
+    return torch.cpu._is_vnni_supported() or has_fast_bf16()
 
 
-def _float32(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().float()
+def has_fast_bf16() -> bool:
+    """Elsewhere a CPU emulates it, at a fifth of float32's speed."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _room_for_sums(rows: int, columns: int) -> Tensor | None:
+    """Reuse one buffer. The first write to newly allocated pages takes as long as the product itself."""
+    count = rows * columns
+    if count > KEPT_SUMS:
+        return None
+    if not hasattr(_own, "sums") or len(_own.sums) < count:
+        with torch.inference_mode(False):
+            _own.sums = torch.empty(count, dtype=torch.int32, device="cpu")
+    return _own.sums[:count].view(rows, columns)
 
 
 class Norm(NamedTuple):
@@ -57,7 +74,16 @@ class Linear(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None) -> Self:
-        return cls(ops.quantize(weight.detach().float()), _float32(bias))
+        return cls(ops.quantize(weight.detach().float()), None if bias is None else bias.detach().float())
+
+    def __call__(self, x: ops.Quantized) -> ops.Product:
+        """The result lasts until this thread's next call of any such layer."""
+        return ops.int8_linear(x, self.weight, self.bias, _room_for_sums(len(x.scales), len(self.weight.scales)))
+
+    def times(self, factors: Tensor) -> "Linear":
+        """Multiply each output by a factor, as a layer scale does."""
+        weight = ops.Quantized(self.weight.values, self.weight.scales * factors)
+        return Linear(weight, None if self.bias is None else self.bias * factors)
 
     def outputs(self, start: int, end: int | None = None) -> "Linear":
         weight = ops.Quantized(self.weight.values[start:end], self.weight.scales[start:end])
@@ -80,48 +106,50 @@ class Int8Block(NamedTuple):
         self, tokens: Tensor, packing: Packing, subset: Subset | None = None, qk_scale: Tensor | None = None
     ) -> Tensor:
         """From [tokens, width] to the float32 outputs of all tokens, or of the subset's."""
-        tokens = tokens.float()
-        _stream, normed = ops.add_norm_quantize(tokens, None, *self.attention_norm)
-        queries: Tensor | ops.Product
-        kv: Tensor | ops.Product
-        queries, kv = self._queries_and_kv(normed, subset)
-        if qk_scale is not None:
-            queries = self._scaled(queries, qk_scale if subset is None else qk_scale[subset.rows])
-            kv = self._scaled(kv, qk_scale)
-        cu_queries = (packing if subset is None else subset.packing).cu_seqlens
-        attended = ops.int8_attention(queries, cu_queries, kv, packing.cu_seqlens, self.heads, packing.key_weights)
-        return self.after_attention(tokens if subset is None else tokens[subset.rows], attended)
+        limit = CHUNK_TOKENS * torch.get_num_threads()
+        if len(tokens) <= limit or len(packing.cu_seqlens) <= 2:
+            return self._run(tokens.float(), packing, subset, qk_scale)
+        outputs = []
+        for rows, own_packing, own_subset in split_sequences(packing, subset, limit):
+            own_scale = None if qk_scale is None else qk_scale[rows]
+            outputs.append(self._run(tokens[rows].float(), own_packing, own_subset, own_scale))
+        return torch.cat(outputs)
 
     def attending_by(self, attend: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
         """The same with any attention in floats, from [tokens, 3, heads, dim] to [tokens, heads, dim]."""
         tokens = tokens.float()
         _stream, normed = ops.add_norm_quantize(tokens, None, *self.attention_norm)
-        qkv = ops.int8_linear(normed, *self.qkv).dequantized().unflatten(1, (3, self.heads, -1))
-        return self.after_attention(tokens, attend(qkv).flatten(1).float())
+        qkv = self.qkv(normed).dequantized().unflatten(1, (3, self.heads, -1))
+        return self._after_attention(tokens, attend(qkv).flatten(1).float())
 
-    def after_attention(self, residual: Tensor, attended: Tensor) -> Tensor:
-        chunks = max(round(len(residual) / (CHUNK_TOKENS * torch.get_num_threads())), 1)
-        if chunks == 1:
-            return self._project_and_mlp(residual, attended)
-        return torch.cat(list(map(self._project_and_mlp, residual.chunk(chunks), attended.chunk(chunks))))
-
-    def _project_and_mlp(self, residual: Tensor, attended: Tensor) -> Tensor:
-        projected = ops.int8_linear(ops.quantize(attended), *self.projection)
-        stream, normed = ops.add_norm_quantize(residual, projected, *self.mlp_norm)
-        hidden = ops.quantize(ops.int8_linear(normed, *self.up), self.activation)
-        return ops.add_product(stream, ops.int8_linear(hidden, *self.down))
-
-    def _queries_and_kv(self, normed: ops.Quantized, subset: Subset | None) -> tuple[ops.Product, ops.Product]:
+    def _run(self, tokens: Tensor, packing: Packing, subset: Subset | None, qk_scale: Tensor | None) -> Tensor:
+        _stream, normed = ops.add_norm_quantize(tokens, None, *self.attention_norm)
         width = len(self.qkv.weight.scales) // 3
+        queries: Tensor | ops.Product
+        kv: Tensor | ops.Product
         if subset is None:
-            qkv = ops.int8_linear(normed, *self.qkv)
-            return qkv.columns(0, width), qkv.columns(width)
-        asking = ops.Quantized(normed.values[subset.rows], normed.scales[subset.rows])
-        return ops.int8_linear(asking, *self.qkv.outputs(0, width)), ops.int8_linear(normed, *self.qkv.outputs(width))
+            qkv = self.qkv(normed)
+            queries = qkv.columns(0, width)
+            kv = qkv.columns(width)
+        else:
+            tokens = tokens[subset.rows]
+            asking = ops.Quantized(normed.values[subset.rows], normed.scales[subset.rows])
+            queries = self.qkv.outputs(0, width)(asking).dequantized()
+            kv = self.qkv.outputs(width)(normed)
+        if qk_scale is not None:
+            queries = self._scaled(queries, width, qk_scale if subset is None else qk_scale[subset.rows])
+            kv = self._scaled(kv, width, qk_scale)
+        cu_queries = (packing if subset is None else subset.packing).cu_seqlens
+        attended = ops.int8_attention(queries, cu_queries, kv, packing.cu_seqlens, self.heads, packing.key_weights)
+        return self._after_attention(tokens, attended)
 
-    def _scaled(self, product: ops.Product, qk_scale: Tensor) -> Tensor:
+    def _after_attention(self, residual: Tensor, attended: Tensor) -> Tensor:
+        stream, normed = ops.add_norm_quantize(residual, self.projection(ops.quantize(attended)), *self.mlp_norm)
+        hidden = ops.quantize(self.up(normed), self.activation)
+        return ops.add_dequantize(stream, self.down(hidden))
+
+    def _scaled(self, x: Tensor | ops.Product, width: int, qk_scale: Tensor) -> Tensor:
         """Multiply the first channels of each head of the queries, or of the keys and not the values."""
-        x = product.dequantized()
-        head_dim = len(self.qkv.weight.scales) // (3 * self.heads)
-        x.unflatten(1, (-1, head_dim))[:, : self.heads, : qk_scale.shape[1]].mul_(qk_scale[:, None])
+        x = x.dequantized() if isinstance(x, ops.Product) else x
+        x[:, :width].unflatten(1, (self.heads, -1))[:, :, : qk_scale.shape[1]].mul_(qk_scale[:, None])
         return x

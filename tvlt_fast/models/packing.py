@@ -3,7 +3,8 @@
 A plan is made on the host, from lengths and masks. Running it never reads a value back from the device.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,26 @@ class Subset(NamedTuple):
 
     rows: Tensor
     packing: Packing
+
+
+def split_sequences(
+    packing: Packing, subset: Subset | None, limit: int
+) -> Iterator[tuple[slice, Packing, Subset | None]]:
+    """Cut a batch on the host into parts of whole sequences: at most `limit` tokens, or one longer sequence."""
+    bounds = packing.cu_seqlens.tolist()
+    first = 0
+    while first < len(bounds) - 1:
+        last = max(bisect.bisect_right(bounds, bounds[first] + limit) - 1, first + 1)
+        rows = slice(bounds[first], bounds[last])
+        weights = None if packing.key_weights is None else packing.key_weights[rows]
+        own_packing = Packing(packing.cu_seqlens[first : last + 1] - rows.start, packing.max_len, weights)
+        own_subset = None
+        if subset is not None:
+            cu_queries = subset.packing.cu_seqlens[first : last + 1]
+            own_rows = subset.rows[cu_queries[0] : cu_queries[-1]] - rows.start
+            own_subset = Subset(own_rows, Packing(cu_queries - cu_queries[0], subset.packing.max_len))
+        yield rows, own_packing, own_subset
+        first = last
 
 
 class StackPlan(NamedTuple):

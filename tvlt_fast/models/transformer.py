@@ -1,9 +1,8 @@
 """The one pre-norm transformer stack, over packed tokens. Plain layers run as fused ops; all others are called."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +90,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width, options.eps)
         self.up = linear(width, 4 * width, options.input_biases)
         self.down = linear(4 * width, width, options.output_biases)
-        self.quantized: int8.Int8Block | None = None  # what runs instead; see `quantize_blocks`
+        self.quantized: int8.Int8Block | None = None  # what runs instead; see inference/speed.py
 
     def forward(
         self, tokens: Tensor, packing: Packing, attend: Attend | None = None, drop_scales: Tensor | None = None
@@ -249,16 +248,3 @@ def _run_block(
         return block.fused(stream, packing, attend, drop_scales, subset)
     tokens = block(stream.summed(), packing, attend, drop_scales)  # whoever watches it sees every token
     return Stream(tokens if subset is None else tokens.index_select(0, subset.rows))
-
-
-@contextlib.contextmanager
-def quantize_blocks(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's blocks run in int8, with their weights as they are now. It is for inference on a CPU."""
-    blocks = [module for module in model.modules() if isinstance(module, Block) and module.quantized is None]
-    try:
-        for block in blocks:
-            block.quantized = block.to_int8()
-        yield
-    finally:
-        for block in blocks:
-            block.quantized = None

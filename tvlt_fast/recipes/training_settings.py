@@ -75,7 +75,9 @@ class HardwareSettings(Settings):
     micro_batch: int = setting(0, "clips a GPU holds at once; 0 takes what `tune` found", resumable=True)
     untuned_micro_batch: int = setting(32, "the most that it holds until `tune` has run", low=1, resumable=True)
     precision: str = setting(
-        "auto", "auto is bf16 on a GPU that has it, else fp16; fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
+        "auto",
+        "auto is bf16 on a GPU that has it, else fp16; fp32 on a CPU. int8 is for inference on a CPU",
+        choices=("auto", "bf16", "fp16", "fp32", "int8"),
     )
     recompute: bool = setting(False, "activation checkpointing: less memory, for a second forward", resumable=True)
     device: str = setting("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"), resumable=True)

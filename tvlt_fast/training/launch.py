@@ -95,6 +95,8 @@ def run_recipe(
     model: Model | None = None,
 ) -> Outcome:
     """Train to the end of the run. Raises Stopped after a signal."""
+    if recipe.training.precision == "int8":
+        raise SettingError("int8 is for inference: train in the default precision, and give it to predict or eval")
     with contextlib.ExitStack() as held:
         ranks = held.enter_context(init_distributed(recipe.training.device))
         held.enter_context(process.borrowed_for(ranks.device))

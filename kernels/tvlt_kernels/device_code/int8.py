@@ -6,7 +6,6 @@ A matrix is four arguments: floats and three Nones, or the four fields of an int
 import functools
 import importlib
 import importlib.util
-import math
 from types import ModuleType
 
 import torch
@@ -78,13 +77,13 @@ def quantize(
 
 
 @RegisteredOp
-def add_product(
+def add_dequantize(
     residual: Tensor, sums: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None
 ) -> Tensor:
     stream = residual.new_empty(residual.shape)
     if not is_traced(residual):
         of = _Addresses()
-        extension().add_product(
+        extension().add_dequantize(
             of.matrix(residual, None, None, None), of.matrix(sums, row_scales, column_scales, bias),
             stream.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
@@ -118,7 +117,7 @@ def int8_attention(
     out = q.new_empty(q.shape, dtype=torch.float32)
     if not is_traced(q):
         of = _Addresses()
-        key_bias = None if key_weights is None else key_weights.log() / math.log(2)
+        key_bias = None if key_weights is None else key_weights.log()
         extension().attention(
             of.matrix(q, q_row_scales, q_column_scales, q_bias),
             of.matrix(kv, kv_row_scales, kv_column_scales, kv_bias),

@@ -52,15 +52,15 @@ def quantize(x: Tensor | Product, activation: str = "none") -> Quantized:
     return Quantized(*run(QUANTIZE, (activation,), CPU, torch.float32, *checked_matrix("x", x), activation))
 
 
-def int8_linear(x: Quantized, weight: Quantized, bias: Tensor | None = None) -> Product:
-    """x @ weight.T + bias, by oneDNN."""
-    return Product(torch._int_mm(x.values, weight.values.T), x.scales, weight.scales, bias)
+def int8_linear(x: Quantized, weight: Quantized, bias: Tensor | None = None, out: Tensor | None = None) -> Product:
+    """x @ weight.T + bias, by oneDNN. The sums go into `out`, int32 [tokens, outputs], if that is given."""
+    return Product(torch._int_mm(x.values, weight.values.T, out=out), x.scales, weight.scales, bias)
 
 
-def add_product(residual: Tensor, branch: Product) -> Tensor:
+def add_dequantize(residual: Tensor, branch: Product) -> Tensor:
     """residual + branch, in float32."""
     checked_matrix("residual", residual)
-    return run(ADD_PRODUCT, (), CPU, torch.float32, residual, *checked_matrix("branch", branch, residual.shape))
+    return run(ADD_DEQUANTIZE, (), CPU, torch.float32, residual, *checked_matrix("branch", branch, residual.shape))
 
 
 def add_norm_quantize(
@@ -116,13 +116,13 @@ def quantize_reference(*arguments: Any) -> tuple[Tensor, Tensor]:
     return rotated.div_(scales[:, None].clamp(min=1e-30)).round_().to(torch.int8), scales
 
 
-def add_product_reference(residual: Tensor, *branch: Any) -> Tensor:
+def add_dequantize_reference(residual: Tensor, *branch: Any) -> Tensor:
     return residual + dequantized(*branch)
 
 
 def add_norm_quantize_reference(residual: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *branch, weight, bias, eps = arguments
-    stream = residual if branch[0] is None else add_product_reference(residual, *branch)
+    stream = residual if branch[0] is None else add_dequantize_reference(residual, *branch)
     normed = F.layer_norm(stream, weight.shape, weight, bias, eps)
     return stream, *quantize_reference(normed, None, None, None, "none")
 
@@ -169,11 +169,11 @@ QUANTIZE = define_for_cpu(
         negligible_error=ONE_STEP,
     )
 )
-ADD_PRODUCT = define_for_cpu(
+ADD_DEQUANTIZE = define_for_cpu(
     Op(
-        "add_product",
-        add_product_reference,
-        avx512(kernels.add_product),
+        "add_dequantize",
+        add_dequantize_reference,
+        avx512(kernels.add_dequantize),
         lambda draw, variant, tokens: _norm_example(draw, variant, tokens)[:5],
         base_variants=((),),
         checked_tokens=16,

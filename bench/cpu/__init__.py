@@ -1,0 +1,1 @@
+"""Inference on a CPU, against OpenVINO and ONNX Runtime. See docs/cpu.md."""
