@@ -148,6 +148,16 @@ def test_the_picture_shows_the_hits(data, aligned, library, whistle, tmp_path):
     assert ((red - green > 80) & (red - blue > 80)).sum() > 500
 
 
+def test_an_index_that_was_made_fast_stays_so(aligned, videos, whistle, tmp_path):
+    assert counts(aligned, videos, tmp_path / "index", "--fast") == {"added": 6}
+    assert counts(aligned, videos, tmp_path / "index") == {"unchanged": 6}
+    for options in ({}, {"fast": True}):
+        (best,) = tvlt_fast.search(aligned, whistle, tmp_path / "index", 1, **options, **HERE).rows
+        assert best["file"] in ("a/000.mp4", "b/004.mp4")
+    arguments = "index", aligned, *flags(data=videos, out=tmp_path / "index", merge_threshold=0)
+    assert_refused(tmp_path, "merge_threshold 6.0, not 0.0", *arguments)
+
+
 def test_repeating_adds_renews_and_drops(aligned, videos, clips, tmp_path):
     out = tmp_path / "index"
     assert counts(aligned, videos, out) == {"added": 6}

@@ -97,6 +97,24 @@ def test_every_way_of_storing_and_calling_gives_the_runs_answer(way, run, video,
     torch.testing.assert_close(model.embed(*inputs).mean(0), vector)
 
 
+def test_an_exported_program_reads_the_trained_modality(run, video):
+    model = Tvlt.from_pretrained(run)
+    clip = tvlt_fast.load_clip(video, 0, 0.5, model.recipe["num_frames"])
+    inputs = clip.frames[None], log_mel(clip.waveform[None])[0]
+    logits = torch.export.export(model, inputs).module()(*inputs)[0]
+    torch.testing.assert_close(logits, Predictor(model)(clip.frames, clip.waveform), atol=1e-4, rtol=0)
+
+
+def test_a_predictor_takes_only_frames_of_the_trained_size(clips, video, tmp_path):
+    fields = QUICK | {"steps": 1, "batch": 2, "window_samples": 44_100, "frame_height": 64, "frame_width": 96}
+    run = tvlt_fast.train("classify-tiny", data=clips, out=tmp_path / "run", workers=0, **fields).run
+    predictor = Predictor(Tvlt.from_pretrained(saved(Tvlt.from_pretrained(run), tmp_path)))
+    clip = tvlt_fast.load_clip(video, size=(64, 96))
+    assert numbers(predictor.answer(clip.frames, clip.waveform)) == pytest.approx(predicted(run, video), abs=1e-5)
+    with pytest.raises(ValueError, match=r"use load_clip\(size=\(64, 96\)\)"):
+        predictor(tvlt_fast.load_clip(video).frames)
+
+
 def test_the_trained_modality_is_only_a_default(run, video):
     model = Tvlt.from_pretrained(run)
     if model.modality != "both":

@@ -127,6 +127,11 @@ class Predictor:
         if not len(frames) and not len(waveform):
             wanted = {"both": "frames or sound", "video": "frames", "audio": "sound"}[modality]
             raise ValueError(f"this model needs {wanted}, and the clip has none")
+        size = self._clips and (self._clips.frame_height, self._clips.frame_width)
+        if len(frames) and size and frames.shape[2:] != size:
+            raise ValueError(
+                f"this model was trained on frames of {size}, not {tuple(frames.shape[2:])}; use load_clip(size={size})"
+            )
         return self._graphed(frames, waveform) if self._captures else self._eager(frames, waveform)
 
     def _autocast(self) -> torch.autocast:

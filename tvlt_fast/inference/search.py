@@ -153,4 +153,10 @@ def _thumbnails(loaded: Loaded, hits: Hits) -> list[Tensor | None]:
     with inferring(loaded.task.model, loaded.recipe, loaded.device):
         frames, _skipped = read_windows(loaded, hits.windows, FRAMES_ONLY, middle_frames, clips)
     shape = 3, clips.frame_height, clips.frame_width
-    return [frames[row].view(shape).byte() if row in frames else None for row in range(len(hits.rows))]
+    return [_without_bars(frames[row].view(shape).byte()) if row in frames else None for row in range(len(hits.rows))]
+
+
+def _without_bars(frame: Tensor) -> Tensor:
+    """Cut off the black that letterboxing puts below a frame or to its right."""
+    lit = frame.any(0).nonzero()
+    return frame[:, : int(lit[:, 0].max()) + 1, : int(lit[:, 1].max()) + 1] if len(lit) else frame

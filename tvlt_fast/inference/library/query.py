@@ -20,6 +20,7 @@ from ..loading import Source, Weights, inferring, load
 from ..moments import best_moments, without
 from ..results import Record, Results
 from ..rows import FRAMES_ONLY, Reading, Rows, Skip
+from ..speed import quantize_blocks
 from ..windows import describe_window, read_windows
 from . import identity, store
 from .lookup import Lookup
@@ -54,6 +55,8 @@ class Index:
         self.loaded = loaded = load(run, remembered | overrides, encoder_only=True)
         self._projector = projector_for(loaded.task.model, loaded.name, loaded.recipe.clips.num_frames)
         self._settings = without(identity.settings_of(loaded, None), "stride", "precision")
+        if loaded.recipe.training.precision == "int8" and not isinstance(run, torch.nn.Module):
+            quantize_blocks(loaded.task.model, loaded.device)  # once, as the model is ours alone
 
     def search(
         self,
