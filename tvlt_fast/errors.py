@@ -1,4 +1,4 @@
-"""Errors that the user can mend. The command line prints these without a traceback."""
+"""Errors from bad input, which the user can fix. The command line prints these without a traceback."""
 
 
 class TvltError(Exception):

@@ -35,7 +35,7 @@ def atomically(path: Path) -> Iterator[Path]:
 def reporting(
     path: Path, advice: str = "", kind: type[TvltError] = TvltError, causes: tuple[type[Exception], ...] = (OSError,)
 ) -> Iterator[None]:
-    """A failure to write becomes an error of this `kind`, which names the path and the cause."""
+    """Turn a failure to write into an error of this `kind`, which names the path and the cause."""
     try:
         yield
     except causes as error:
@@ -49,7 +49,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def json_safe(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity; they become null."""
+    """Replace NaN and infinity, which JSON lacks, by null."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
     }
@@ -60,7 +60,7 @@ def json_lines(rows: Iterable[dict[str, Any]]) -> str:
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole rows of a file that we wrote. A crash can cut a line short, and a power cut leave NULs in any."""
+    """Read the whole rows of a file of ours. A crash can cut a line short, and a power cut leave NULs in any."""
     rows = []
     if path.exists():
         for line in path.read_bytes().replace(b"\0", b"\n").splitlines():

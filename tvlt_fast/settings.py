@@ -16,7 +16,7 @@ def setting(
     choices: Sequence[str] = (),
     resumable: bool = False,
 ) -> Any:
-    """A dataclass field. Numbers lie in [low, high]. A `resumable` one may change when a run is resumed."""
+    """Make a dataclass field. Numbers lie in [low, high]. A `resumable` one may change when a run is resumed."""
     rules = {"help": help, "low": low, "high": high, "choices": choices, "resumable": resumable}
     return dataclasses.field(default=default, metadata=rules)
 

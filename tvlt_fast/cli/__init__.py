@@ -26,8 +26,8 @@ COMMANDS = {
     "export": "Write weights in the authors' or Hugging Face's format.",
     "check": "List the missing and bad files of a source.",
     "prepare": "Decode a source once, into shards.",
-    "doctor": "Show the versions, and check every kernel on this card.",
-    "tune": "Find this card's fastest tiles and micro-batch.",
+    "doctor": "Show the versions, and check every kernel on this GPU.",
+    "tune": "Find this GPU's fastest tiles and micro-batch.",
 }
 
 

@@ -28,7 +28,7 @@ def window_options(command: Any) -> Any:
 
 
 def overrides_of(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, as the Python functions name them."""
+    """Collect the flags that were given, under the names that the Python functions use."""
     overrides = given(flags)
     seconds = overrides.pop("window_seconds", None)
     if seconds is not None:
@@ -40,7 +40,7 @@ def overrides_of(flags: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """On a terminal, a bar that goes once the work is done."""
+    """Show a progress bar on a terminal, until the work is done."""
     bar = progress_bar()
     bar.live.transient = True
     task = bar.add_task("windows", total=None)

@@ -47,7 +47,7 @@ class RecipeCommand(click.Command):
             with formatter.section("Recipes"):
                 formatter.write_text(", ".join(name for name in RECIPES if not name.endswith("-tiny")))
                 formatter.write_paragraph()
-                formatter.write_text(f"Each has a -tiny twin. `{ctx.command_path} RECIPE --help` lists its fields.")
+                formatter.write_text(f"Each has a -tiny version. `{ctx.command_path} RECIPE --help` lists its fields.")
             return
         recipe = Recipe.load(ctx.meta["recipe"])
         flags = {param.name: param.get_help_record(ctx) for param in params}
@@ -76,7 +76,7 @@ def _shown_value(recipe: Recipe, field: dataclasses.Field) -> str:
 
 
 def recipe_options(*names: str) -> Callable[[Any], Any]:
-    """A flag for each named field, or for all. One that is not given is None."""
+    """Add a flag for each named recipe field, or for all. One that is not given is None."""
     fields: dict[str, dataclasses.Field] = {}
     for task_name, task in TASKS.items():
         for model in (*task.models, *(MODELS.keys() - BUILT_IN_MODELS)):
@@ -97,7 +97,7 @@ def recipe_options(*names: str) -> Callable[[Any], Any]:
 
 
 def inference_options(command: Any) -> Any:
-    """How trained weights are run."""
+    """Add the flags that say how trained weights are run."""
     command = recipe_options("micro_batch", "precision", "device", "workers", "modality", "merge_threshold")(command)
     fast_help = "int8 on a CPU, and merged patches: several times faster, with nearly the same answers"
     command = click.option("--fast", is_flag=True, default=None, help=fast_help)(command)

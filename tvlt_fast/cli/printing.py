@@ -31,7 +31,7 @@ def warn_skipped(skipped: Iterable[tuple[str, str]]) -> None:
 
 
 def printable(text: str) -> str:
-    """A file's name may hold control characters, which a terminal would obey."""
+    """Escape control characters, which a file's name may hold and a terminal would obey."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
@@ -80,12 +80,12 @@ class RowPrinter:
             self._count += len(rows)
 
     def _json_items(self, rows: list[dict[str, Any]]) -> str:
-        """The comma comes first, so that a line is whole before the next is known."""
+        """Format rows as items of a list. The comma comes first, so that a line is whole before the next is known."""
         numbered = enumerate(rows, self._count)
         return "".join(f"{',' if number else '['}{json.dumps(json_safe(row))}\n" for number, row in numbered)
 
     def _table_lines(self, rows: list[dict[str, Any]]) -> str:
-        """rich would take half a second for each thousand rows."""
+        """Format rows as aligned lines. rich would take half a second for each thousand."""
         names = dict.fromkeys([*self._widths, *(name for row in rows for name in row)])
         has_new_columns = len(names) > len(self._widths)
         columns = []

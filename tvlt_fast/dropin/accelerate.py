@@ -58,12 +58,12 @@ def restore(model: Model) -> Model:
 
 
 def accelerated_modules(model: nn.Module) -> list[str]:
-    """The names of the modules that run on our ops: as they are now, and at their last call if they had one."""
+    """List the modules that run on our ops: as they are now, and at their last call if they had one."""
     return [name for name, reason in acceleration_report(model).items() if reason is None]
 
 
 def acceleration_report(model: nn.Module) -> dict[str, str | None]:
-    """Every module that looks like a transformer block, by name, with why it runs its own code, or None."""
+    """Map each module that looks like a transformer block to why it runs its own code, or to None."""
     _check_is_module("acceleration_report", model)
     candidates = _candidates(model)
     return {
@@ -79,7 +79,7 @@ def _check_is_module(function: str, model: object) -> None:
 
 
 def _candidates(model: nn.Module) -> dict[str, nn.Module]:
-    """The innermost modules that have a known layout, or else two norms and an attention."""
+    """Find the innermost modules that have a known layout, or else two norms and an attention."""
     found: dict[str, nn.Module] = {}
     around: set[str] = set()  # wrappers that pass attributes on, like PEFT's, would look like the block inside
     for name, module in reversed(list(model.named_modules())):
@@ -99,7 +99,7 @@ def _looks_like_a_block(module: nn.Module) -> bool:
 
 
 def _examine(block: nn.Module) -> tuple[str, Plan | str]:
-    """The nearest layout, and the probe's verdict."""
+    """Return the block's nearest layout, and the probe's verdict."""
     layout_name = min(LAYOUTS, key=lambda name: len(missing_parts(block, LAYOUTS[name])))
     missing = missing_parts(block, LAYOUTS[layout_name])
     if missing:
@@ -164,7 +164,7 @@ def _accelerated(original: Any) -> Any:
 
 
 def _disguised(wrapper: Any, wrapped: Any) -> Any:
-    """TorchScript compiles the source of what a wrapper wraps, but looks its names up in the wrapper's globals."""
+    """Give a wrapper the globals of what it wraps, as TorchScript compiles that one's source with this one's names."""
     namespace = getattr(inspect.unwrap(wrapped), "__globals__", {})
     return functools.wraps(wrapped)(types.FunctionType(wrapper.__code__, namespace, closure=wrapper.__closure__))
 
@@ -176,7 +176,7 @@ def _blank(original: type) -> nn.Module:
 
 
 def _restored(kind: Any) -> type:
-    """The class without ours among its bases. `fully_shard` may have put one of its own on top."""
+    """Return the class without ours among its bases. `fully_shard` may have put one of its own on top."""
     if "_tvlt_original" in vars(kind):
         return kind._tvlt_original
     if not hasattr(kind, "_tvlt_original"):

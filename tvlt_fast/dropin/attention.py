@@ -34,7 +34,7 @@ def pack_keys(kept: Tensor) -> Keys:
 
 
 def packed(qkv: Tensor, keys: Keys | None = None) -> Tensor:
-    """On our op. Hidden tokens are still queries, as in the original."""
+    """Attend on our op. Hidden tokens are still queries, as in the original."""
     batch, length = qkv.shape[:2]
     qkv = qkv.flatten(0, 1)
     if keys is None:
@@ -48,7 +48,7 @@ def packed(qkv: Tensor, keys: Keys | None = None) -> Tensor:
 
 
 def dense(qkv: Tensor, mask: Tensor | None = None) -> Tensor:
-    """On PyTorch's SDPA, which takes any mask."""
+    """Attend on PyTorch's SDPA, which takes any mask."""
     if mask is not None and mask.is_floating_point() and mask.dtype != qkv.dtype:
         # float32's lowest number would round to minus infinity, which means something else in a row with no keys.
         mask = torch.where(mask.isneginf(), mask, mask.clamp(min=_lowest(mask.dtype, qkv.dtype))).to(qkv.dtype)

@@ -29,7 +29,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 def run_block(block: nn.Module, layout: Layout, activation: str, head_dim: int, x: Tensor, attend: Attend) -> Tensor:
-    """`x` is [batch, length, width], or [length, batch, width] if the block has it so."""
+    """Run the block on our ops. `x` is [batch, length, width], or length first if the block has it so."""
     attention_scale, mlp_scale = (find(block, path) for path in layout.scales)
     mixed = _attention(block, layout, head_dim, x, attend)
     branch = _last_linear(find(block, layout.projection), attention_scale, mixed.flatten(2))
@@ -77,7 +77,7 @@ def fused_qkv(block: nn.Module, layout: Layout, layers: list[nn.Linear]) -> tupl
 def _mlp(
     block: nn.Module, layout: Layout, activation: str, x: Tensor, branch: Branch, scale: Tensor | None
 ) -> tuple[Tensor, Branch]:
-    """The stream with attention's branch added, and the MLP's branch."""
+    """Return the stream with attention's branch added, and the MLP's branch."""
     norm = find(block, layout.norms[1])
     up, down = (find(block, path) for path in layout.mlp)
     if not (is_plain_linear(up) and is_plain_linear(down)):
@@ -97,7 +97,7 @@ def _last_linear(layer: Any, scale: Tensor | None, x: Tensor) -> Branch:
 
 
 def _fold_scale(layer: nn.Linear, scale: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The weight, the bias, and what is left of the scale. Folded in, it costs no pass over the tokens."""
+    """Fold a layer scale into the weight and bias, to save a pass over the tokens. Also return any that is left."""
     if scale is None or compute_dtype(layer.weight) == torch.float16:  # a scale of 1e-5 would underflow there
         return layer.weight, layer.bias, scale
     weight = (layer.weight * scale[:, None]).to(layer.weight.dtype)

@@ -61,7 +61,7 @@ def _call(
 
 
 def _is_transformed() -> bool:
-    """Traces and exports must hold PyTorch's own ops, and ours have no rules for torch.func or forward mode."""
+    """Whether a trace, an export, torch.func or forward mode is active. Each needs PyTorch's own ops."""
     return (
         torch.jit.is_tracing()
         or torch.compiler.is_exporting()
@@ -73,7 +73,7 @@ def _is_transformed() -> bool:
 def _on_our_ops(
     block: nn.Module, status: Status, arguments: tuple, keywords: dict[str, Any], in_int8: bool
 ) -> Tensor | tuple | str:
-    """The block's result, or the obstacle."""
+    """Run the block on our ops, or else return the reason why not."""
     layout = LAYOUTS[status.layout_name]
     signature = status.plan.signature
     given = dict(zip(signature.parameters, arguments, strict=False)) | keywords

@@ -16,7 +16,7 @@ def hugging_face_audio_features(
     spectrogram_length: int = 2048,
     patch_size: tuple[int, int] = (16, 16),
 ) -> dict[str, Tensor]:
-    """`audio_values` and `audio_mask`, for padded mono waveforms [clips, samples] at 44.1 kHz."""
+    """Compute `audio_values` and `audio_mask` from padded mono waveforms [clips, samples] at 44.1 kHz."""
     mel, frames = ops.log_mel(waveforms, lengths, style="hugging-face")
     frames = frames.clamp(max=spectrogram_length)
     longest = max(frames.tolist(), default=0)

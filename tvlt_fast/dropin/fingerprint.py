@@ -59,7 +59,7 @@ def kind_of(module: nn.Module) -> type:
 
 
 def parts(module: nn.Module, layout: Layout, path: str = "") -> list[tuple[str, nn.Module, bool]]:
-    """A block and its modules, each with its path and whether it is a layer that we call and do not look into."""
+    """List a block and its modules, each with its path and whether it is a layer that we call as it is."""
     if is_called(path, module, layout):
         return [(path, module, True)]
     found = [(path, module, False)]
@@ -98,12 +98,12 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def is_own_forward(module: nn.Module, forward: object) -> bool:
-    """transformers 4 leaves the bound method behind as an attribute, once it has recorded a module's outputs."""
+    """Whether this is just the module's bound method, which transformers 4 leaves behind as an attribute."""
     return getattr(forward, "__func__", None) is type(module).forward and getattr(forward, "__self__", None) is module
 
 
 def _records_nothing(module: nn.Module) -> bool:
-    """Once asked for hidden states, transformers 5 keeps hooks for attention maps too. SDPA gives them none."""
+    """Whether the only hooks are transformers 5's for attention maps, of which SDPA gives none."""
     recorder = "transformers.utils.output_capturing"
     return (
         hasattr(module, "is_causal")
@@ -135,7 +135,7 @@ def _frozen(value: Any) -> Any:
 
 
 def attention_table() -> Any:
-    """transformers looks its attention function up by name at every call, in this table, which users may change."""
+    """Return the table in which transformers looks up its attention function at every call."""
     return getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
 
 

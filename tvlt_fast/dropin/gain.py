@@ -10,8 +10,8 @@ import tvlt_kernels as ops
 from tvlt_kernels import compute_dtype
 
 from . import attention
+from .clone import isolated
 from .probe import Plan
-from .twin import isolated
 
 # Our block costs the host about half a millisecond, more than the original does. On a GPU that is hidden only
 # behind at least as much work: this many FLOPs in the forward, or half as many on cards before Hopper.
@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
 
 
 def no_gain(plan: Plan, tokens: Tokens) -> str | None:
-    """Why the block's own code is as fast for these tokens, if it is."""
+    """Say why the block's own code is as fast for these tokens, if it is."""
     x, batch, length, _ = tokens
     if ops.active_backend() != "auto":
         return None
@@ -44,7 +44,7 @@ def no_gain(plan: Plan, tokens: Tokens) -> str | None:
 
 
 def prefers_sdpa(plan: Plan, tokens: Tokens) -> bool:
-    """Packing pays only with our kernel, or where it lets PyTorch skip hidden keys without waiting for a device."""
+    """Whether to skip packing, which pays only with our kernel, or to leave out hidden keys without waiting."""
     if ops.active_backend() != "auto":
         return False
     route = routes(plan, tokens)[0]
@@ -59,7 +59,7 @@ def _min_flops(device: torch.device) -> float:
 
 
 def routes(plan: Plan, tokens: Tokens) -> tuple[str, ...]:
-    """Of the ops that the block would run on, attention first. The first call runs their trials."""
+    """Return the route of each op that the block would run on, attention first. The first call runs their trials."""
     x, batch, length, is_masked = tokens
     # Attention has a trial for each of these ranges of length, and for a lone sequence.
     length = 256 if length <= 256 else 1024 if length <= 1024 else 1025
@@ -75,7 +75,7 @@ def _constant_routes(packing: tuple, sizes: tuple, device: torch.device, dtype: 
 
 @functools.cache
 def _find_routes(packing: tuple, sizes: tuple, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """An op is tried on its first use, so each is used once, on zeros."""
+    """Use each op once, on zeros, as that runs its trial."""
     batch, length, is_masked = packing
     width, head_dim, hidden, activation = sizes
     zeros = functools.partial(torch.zeros, device=device, dtype=dtype)

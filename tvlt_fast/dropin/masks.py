@@ -57,7 +57,7 @@ def kind_of(mask: object, kinds: tuple[MaskKind, ...], batch: int, length: int) 
 
 
 def spell(kept: Tensor, kind: MaskKind) -> Tensor:
-    """`kept`, [batch, length], as a mask of this kind."""
+    """Write `kept`, [batch, length], as a mask of this kind."""
     if kind.shape != ROWS:
         kept = kept[:, None, None].repeat(1, 1, kept.shape[1] if kind.shape == PAIRS else 1, 1)
     if kind.meaning == ADDS:
@@ -84,7 +84,7 @@ def waits(mask: Tensor) -> bool:
 
 
 def is_readable(mask: Tensor) -> bool:
-    """Not in a graph, nor where every block would have to wait: an inference tensor does not count its changes."""
+    """Whether to read a mask back. Not in a graph, nor in inference mode, where every block would have to wait."""
     return not in_graph(mask) and not (waits(mask) and mask.is_inference())
 
 

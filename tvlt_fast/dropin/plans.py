@@ -42,7 +42,7 @@ def status_of(block: nn.Module) -> Status | None:
 
 
 def plan_for(block: nn.Module, layout_name: str) -> Plan | str:
-    """How to run the block as it is now, or why it must keep its own code."""
+    """Decide how to run the block as it is now, or say why it must keep its own code."""
     return _verdict(fingerprint(block, layout_name), block)
 
 

@@ -1,4 +1,4 @@
-"""Names do not prove what a block computes, so a twin of it is run beside ours."""
+"""Names do not prove what a block computes, so a clone of it is run beside ours."""
 
 import dataclasses
 import functools
@@ -13,9 +13,9 @@ from tvlt_kernels import ACTIVATIONS
 
 from . import attention, masks
 from .block import is_plain_linear, run_block
+from .clone import isolated, random_clone
 from .fingerprint import called_sizes, fingerprint, is_watched, parts, settings, tensors
 from .layouts import LAYOUTS, Layout, find, head_count, is_batch_first, missing_parts
-from .twin import isolated, random_twin
 
 LENGTH = 300  # longer than most windows of local attention
 MAX_WINDOW = 4096
@@ -58,20 +58,20 @@ class Plan:
 
 
 def probe(block: nn.Module, layout_name: str) -> Plan:
-    """Raises Declined. The block, its hooks and the random generators are not touched."""
+    """Find what a block computes, or raise Declined. The block, its hooks and the generators are not touched."""
     layout = LAYOUTS[layout_name]
     _check_parts(block, layout)
     with isolated(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         torch.default_generator.manual_seed(0)
         try:
-            twin = random_twin(block, layout).eval()
-            before = fingerprint(twin, layout_name)
-            plan = _Comparison(twin, layout).plan()
+            clone = random_clone(block, layout).eval()
+            before = fingerprint(clone, layout_name)
+            plan = _Comparison(clone, layout).plan()
         except Declined:
             raise
         except Exception as error:  # someone else's code can fail in any way
             raise Declined(f"it cannot be run alone on a CPU ({type(error).__name__}: {error})") from error
-    if fingerprint(twin, layout_name) != before:
+    if fingerprint(clone, layout_name) != before:
         raise Declined("its forward stores something on the block")
     return plan
 
@@ -119,13 +119,13 @@ def _signature(block: nn.Module, layout: Layout) -> Signature:
 
 
 class _Comparison:
-    def __init__(self, twin: nn.Module, layout: Layout) -> None:
-        self.twin = twin
+    def __init__(self, clone: nn.Module, layout: Layout) -> None:
+        self.clone = clone
         self.layout = layout
-        self.signature = _signature(twin, layout)
-        self.up, self.down = (find(twin, path) for path in layout.mlp)
-        self.heads = head_count(twin, layout) or 1
-        self.head_dim = find(twin, layout.projection).in_features // self.heads
+        self.signature = _signature(clone, layout)
+        self.up, self.down = (find(clone, path) for path in layout.mlp)
+        self.heads = head_count(clone, layout) or 1
+        self.head_dim = find(clone, layout.projection).in_features // self.heads
         if self.up.bias is not None:
             self.up.bias[:2] = torch.tensor([20, -20])  # shows up an activation that clips
 
@@ -133,12 +133,12 @@ class _Comparison:
         x = self._tokens(*torch.tensor(KEPT).shape)
         out, nones = self._theirs(x)
         activation = next((name for name in ACTIVATIONS if self._agrees(name, x)), None)
-        if activation is None or not self._agrees(activation, self._tokens(1, _long_enough(self.twin))):
+        if activation is None or not self._agrees(activation, self._tokens(1, _long_enough(self.clone))):
             raise Declined(DIFFERS)
         kinds = masks.KINDS if self.signature.mask else ()
         key_masks = [kind for kind in kinds if self._takes(activation, x, masks.spell(_kept(), kind), kind)]
         any_masks = [kind for kind in key_masks if self._takes(activation, x, _any_mask(kind), kind)]
-        self.twin.train()
+        self.clone.train()
         return Plan(
             signature=self.signature,
             width=x.shape[2],
@@ -155,26 +155,26 @@ class _Comparison:
         )
 
     def _tokens(self, batch: int, length: int) -> Tensor:
-        sizes = (batch, length) if is_batch_first(self.twin, self.layout) else (length, batch)
+        sizes = (batch, length) if is_batch_first(self.clone, self.layout) else (length, batch)
         return torch.randn(*sizes, self.up.in_features, dtype=torch.float64, requires_grad=True)
 
     def _theirs(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, int | None]:
         given: dict[Any, Any] = dict.fromkeys(self.signature.required)
         if mask is not None:
             given[self.signature.mask] = mask
-        result = self.twin.forward(x.clone(), **given)
+        result = self.clone.forward(x.clone(), **given)
         out, *others = result if type(result) is tuple else (result,)
         if not isinstance(out, Tensor) or any(other is not None for other in others):
             raise Declined("it returns more than its tokens")
         return out, len(others) if type(result) is tuple else None
 
     def _agrees(self, activation: str, x: Tensor, mask: Tensor | None = None, sdpa_mask: Tensor | None = None) -> bool:
-        """In the output and in the input's gradient, from the same random numbers."""
+        """Whether the outputs and the input's gradients agree, from the same random numbers."""
         attend = functools.partial(attention.dense, mask=sdpa_mask)
         torch.default_generator.manual_seed(1)
         theirs, _ = self._theirs(x, mask)
         torch.default_generator.manual_seed(1)
-        ours = run_block(self.twin, self.layout, activation, self.head_dim, x, attend)
+        ours = run_block(self.clone, self.layout, activation, self.head_dim, x, attend)
         if not _is_close(ours, theirs):
             return False
         direction = torch.randn_like(x)
@@ -189,7 +189,7 @@ class _Comparison:
 
 
 def _long_enough(block: nn.Module) -> int:
-    """Local attention differs from ours only on more tokens than its window holds."""
+    """Choose a length past any window of local attention, which differs from ours only there."""
     holders = [*block.modules(), *(module.config for module in block.modules() if hasattr(module, "config"))]
     values = [
         value for holder in holders for name, value in getattr(holder, "__dict__", {}).items() if "window" in name
@@ -205,7 +205,7 @@ def _kept() -> Tensor:
 
 
 def _any_mask(kind: masks.MaskKind) -> Tensor:
-    """One that does whatever else its shape and dtype allow."""
+    """Make a mask that does whatever else its shape and dtype allow."""
     mask = masks.spell(_kept(), kind)
     if kind.meaning == masks.ADDS:
         return mask + torch.randn_like(mask)

@@ -22,7 +22,7 @@ Compute = Callable[[Tensor], Tensor]
 
 
 def twice_differentiable(block: nn.Module, x: Tensor, fast: Compute, plain: Compute) -> Tensor:
-    """`fast(x)`, with the higher derivatives of `plain(x)`. Both read the weights of `block`."""
+    """Compute `fast(x)`, with the higher derivatives of `plain(x)`. Both read the weights of `block`."""
     weights = {
         f"{path}.{name}": value
         for path, module in block.named_modules(prefix="block")

@@ -78,7 +78,7 @@ def embed(
 
 
 def _needs(loaded: Loaded, pool: str | None, modality: str | None) -> Needs:
-    """A file that has none of the tokens to be pooled counts as unreadable."""
+    """Decide what to read. A file that has none of the tokens to be pooled counts as unreadable."""
     needs = loaded.task.needs if modality is None else needs_for(loaded.task.model, modality)
     if needs.sound and loaded.lacks_sound(("audio_embedding.",)):
         needs = Needs(sound=False, frames=needs.frames)

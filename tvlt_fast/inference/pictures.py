@@ -54,7 +54,7 @@ def draw_hits(rows: Sequence[Record], frames: Sequence[Tensor | None]) -> Figure
 
 
 def draw_timeline(rows: Sequence[Record]) -> Figure:
-    """From the rows of `predict(..., windows=True)`: a panel for each file, with a lane for each class or score."""
+    """Draw the rows of `predict(..., windows=True)`: a panel for each file, and a lane for each class or score."""
     by_file: dict[str, list[Record]] = {}
     for row in rows:
         if row.get("end") is not None and row["end"] > row["start"]:  # an image has no time
@@ -80,7 +80,7 @@ def check_timeline_holds(files: int) -> None:
 
 
 def _lanes(windows: list[Record]) -> dict[str, np.ndarray]:
-    """By name, a value for each window: of the classes that peak highest, or else of every number in the rows."""
+    """Pick the classes that peak highest, or else every number in the rows, each with its value in each window."""
     values = [_values(window) for window in windows]
     names = sorted({name for known in values for name in known})
     lanes = {name: np.array([known.get(name, 0.0) for known in values]) for name in names}
@@ -97,7 +97,7 @@ def _values(window: Record) -> dict[str, float]:
 
 
 def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray], lettering: Lettering) -> None:
-    """A lane is full at 1. One with values outside 0 to 1 has its range beside its name."""
+    """Draw lanes that are full at 1. One with values outside 0 to 1 has its range beside its name."""
     order = np.argsort([window["start"] for window in windows], kind="stable")
     edges = _shown_spans([windows[place] for place in order]).ravel()
     is_wide = np.diff(edges) > 1e-5
@@ -123,7 +123,7 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray],
 
 
 def _shown_spans(windows: list[Record]) -> np.ndarray:
-    """[windows, 2]. Two that overlap meet in the middle of what they share."""
+    """Return each window's drawn start and end. Two that overlap meet in the middle of what they share."""
     spans = np.array([(window["start"], window["end"]) for window in windows])
     for earlier, later in itertools.pairwise(spans):
         if later[0] < earlier[1]:
@@ -144,7 +144,7 @@ def _shortened(name: str, limit: int = MAX_NAME) -> str:
 
 
 def draw_confusion(scores: Scores) -> Figure:
-    """From what `evaluate` gives for a classifier. A cell counts rows, and is shaded by its share of its true class."""
+    """Draw a classifier's confusion matrix from `evaluate`. A cell is shaded by its share of its true class."""
     if scores.confusion is None:
         raise DataError("only a classify run with one label a clip has a confusion matrix")
     labels = [row["label"] for row in scores.per_class]

@@ -66,7 +66,7 @@ def predict(
 
 
 def _with_top_classes(answer: Record, count: int) -> Record:
-    """In place of every class's probability, of which there may be thousands."""
+    """Keep the likeliest classes in place of all the probabilities, of which there may be thousands."""
     answer = dict(answer)
     probabilities = answer.pop("probabilities", None)
     if probabilities is not None:

@@ -92,7 +92,7 @@ class Predictor:
 
     @torch.no_grad()
     def __call__(self, frames: Tensor | None, waveform: Tensor | None = None) -> Tensor:
-        """From a clip's uint8 [frames, 3, height, width] and its [samples], on any device, to float32 [outputs].
+        """Turn a clip's uint8 [frames, 3, height, width] and its [samples], on any device, into float32 [outputs].
 
         A trained model reads the clip as `predict` does: only its own modality, no more frames than it was trained
         on, and a long clip window by window, with the outputs averaged by duration.
@@ -186,7 +186,7 @@ class Predictor:
         return slot.output.clone()
 
     def _compute(self, slot: _Slot) -> Tensor:
-        """No shape depends on the length."""
+        """Compute a slot's output in a way that a graph can hold: no shape depends on the sound's length."""
         with self._autocast():
             mel = ops.log_mel(slot.waveform, slot.samples)[0]
             lengths = ops.count_mel_frames(slot.samples) * (slot.samples > 0)  # type: ignore[arg-type]
@@ -214,7 +214,7 @@ def _windows(frames: Tensor, waveform: Tensor, clips: ClipSettings | None) -> It
 
 
 def _cast_weights(model: Tvlt) -> None:
-    """Once, instead of by autocast in every replay."""
+    """Cast the matrices to bf16 once, which autocast would do in every replay."""
     for name, parameter in model.named_parameters():
         is_matrix = name.endswith("weight") and parameter.ndim > 1
         if (is_matrix or name.endswith("qkv.bias")) and not name.startswith(FLOAT32_HEADS):

@@ -13,7 +13,7 @@ from .rows import FRAMES_ONLY, Reading, Rows
 
 
 def reconstruct(source: Weights, file: Source, **overrides: Any) -> Tensor:
-    """What `tvlt-fast reconstruct` draws, for the file's central window: uint8 [3, height, width]."""
+    """Draw a file's central window as `tvlt-fast reconstruct` does, as uint8 [3, height, width]."""
     loaded = load(source, overrides, encoder_only=True)
     recipe = loaded.recipe
     model = loaded.task.model
@@ -29,7 +29,7 @@ def reconstruct(source: Weights, file: Source, **overrides: Any) -> Tensor:
 
 
 def _has_trained_decoder(loaded: Loaded) -> bool:
-    """For the frames, at least."""
+    """Whether the decoder was trained, at least for the frames."""
     model = loaded.task.model
     missing = [name for name in loaded.untrained if name.startswith("decoder.") and "audio" not in name]
     was_idle = model.recipe.get("reconstruction_weight") == 0
@@ -37,5 +37,5 @@ def _has_trained_decoder(loaded: Loaded) -> bool:
 
 
 def _is_learned(name: str) -> bool:
-    """Image weights lack only the embeddings of time and modality, which start near zero."""
+    """Whether a missing tensor matters. The embeddings of time and modality do not, as they start near zero."""
     return name.startswith("decoder.transformer") or name.endswith(("weight", "bias"))

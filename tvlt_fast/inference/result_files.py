@@ -133,7 +133,7 @@ class _PartialFile:
         return None
 
     def append(self, finished: Finished, key: str) -> tuple[int, int]:
-        """An input with a skipped window is noted with 0 rows, so that it is tried again on resuming."""
+        """Write an input's rows. One with a skipped window is noted with 0 rows, so that resuming tries it again."""
         note = {NOTE: [self._job_key, key, len(finished.rows) if finished.is_whole else 0]}
         with files.reporting(self._path):
             offset = self._file.seek(0, os.SEEK_END)
@@ -176,7 +176,7 @@ def _convert(rows: Iterator[Record], count: int, file: IO[bytes], suffix: str) -
 
 
 def _input_key(job: Job, manifest: Manifest, row: int) -> str:
-    """Changes with the row's cells, and with the size or the time of change of its files."""
+    """Name an input by its row's cells, and by the sizes and the times of change of its files."""
     segment = manifest.segment(row)
     stamps = [file_stamp(path) for path in segment.files()]
     return digest([job.describe(manifest, row), segment, manifest.cells(row), stamps])

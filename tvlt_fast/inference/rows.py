@@ -105,7 +105,7 @@ class Rows:
         return self._unread + [skip for row in sorted(self.failures) for skip in self.failures[row]]
 
     def averaged(self, function: Callable[[Batch], Tensor]) -> Iterator[tuple[ClipInfo, Tensor]]:
-        """Each clip's `window` is the span that its value is of."""
+        """Give each row's mean of `function`, or each window's value. A clip's `window` is the span of its value."""
         own = range(self._shares[0].start, self._shares[-1].stop) if self._shares else range(0)
         for first in range(0, len(own), PAGE_ROWS):
             values = self._values(own[first : first + PAGE_ROWS], function)

@@ -85,7 +85,7 @@ def _open_index(run: Weights, _version: tuple, folder: str, **overrides: Any) ->
 
 
 def _version_of(run: Weights) -> tuple:
-    """Something that changes when the weights do."""
+    """Return a value that changes when the weights do."""
     if isinstance(run, nn.Module):
         return tuple((weight.data_ptr(), weight._version) for weight in run.parameters())
     path = Path(run).expanduser().resolve()

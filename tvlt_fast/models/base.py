@@ -125,7 +125,7 @@ class Model(nn.Module, abc.ABC):
         storage.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        """The classifier's logits if there is one, and else the states from `embed`, whose arguments it takes."""
+        """Return the classifier's logits if there is one, else the states from `embed`, whose arguments it takes."""
         states = self.embed(*inputs, **options)
         return states if self.classifier is None else heads.logits_of(self.classifier, states)
 
@@ -156,7 +156,7 @@ class Model(nn.Module, abc.ABC):
 
     @property
     def reads_text(self) -> bool:
-        """When it embeds a clip; likewise `reads_sound`."""
+        """Whether it reads text when it embeds a clip; likewise `reads_sound`."""
         return False
 
     @property
@@ -179,7 +179,7 @@ class Model(nn.Module, abc.ABC):
 
 
 def _check_nothing_was_swapped(source: str, report: storage.LoadReport) -> None:
-    """Layers that were replaced before saving would come back random, or a classifier not at all."""
+    """Refuse weights whose layers were replaced before saving, as those would come back random."""
     expected = {"classifier"} | {name.partition(".")[0] for name in report.missing}
     swapped = [name for name in report.unused if name.partition(".")[0] in expected]
     if swapped:

@@ -126,7 +126,7 @@ def _for_hugging_face(model: Tvlt) -> tuple[names.Names, dict[str, Any]]:
 
 
 def _processor_of(model: Tvlt) -> dict[str, Any]:
-    """As near to our own frames and log-Mel as TvltProcessor's settings go."""
+    """Return the settings of TvltProcessor that come nearest to our own frames and log-Mel."""
     config = model.config
     image_processor = {
         "image_processor_type": "TvltImageProcessor",

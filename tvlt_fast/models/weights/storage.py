@@ -92,7 +92,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def checkpoints_of(run: Path) -> list[Path]:
-    """Oldest first. A checkpoint gets its name only once it is whole."""
+    """List a run's checkpoints, oldest first. A checkpoint gets its name only once it is whole."""
     found = [path for path in run.glob(f"{CHECKPOINTS}/step-*") if re.fullmatch(r"step-\d{7,}", path.name)]
     return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.removeprefix("step-")))
 
@@ -136,7 +136,7 @@ def _recipe_in(document: dict[str, Any], labels: list[str]) -> dict[str, Any]:
 
 
 def _verify_if_ours(path: Path) -> None:
-    """Other people's folders may hold a state.json of their own."""
+    """Verify the checksums of weights that we wrote. Other people's folders may hold a state.json of their own."""
     try:
         is_ours = json.loads((path.parent / CONFIG_FILE).read_bytes()).get("format") == "tvlt-fast"
     except OSError:
@@ -148,7 +148,7 @@ def _verify_if_ours(path: Path) -> None:
 
 
 def load_into(model: nn.Module, stored: Stored, essential: Callable[[str], bool]) -> LoadReport:
-    """Fails unless every `essential` tensor is loaded and every tensor that has a place fits it."""
+    """Load the tensors that have a place in the model. Fails if one does not fit, or an `essential` one is missing."""
     own = model.state_dict()
     shared = {name: stored.tensors[name] for name in own if name in stored.tensors}
     for name, tensor in shared.items():
@@ -195,7 +195,7 @@ def _locate(source: str | PathLike, revision: str | None) -> Path:
 
 
 def _download(address: hub.Address) -> Path:
-    """The file of tensors, or their index, with all that `read` wants beside it."""
+    """Download the file of tensors, or their index, with all that `read` wants beside it."""
     named = PurePosixPath(address.file or "")
     if named.name not in FOLDER_TENSOR_FILES and named.name.endswith(formats.SUFFIXES):
         return address.fetch(str(named))
@@ -239,7 +239,7 @@ def _read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, and what export.py noted with them.
+    """Read the tensors of a pickle, and what export.py noted with them.
 
     Trainers pickle their own objects beside the tensors. Each is read as an inert mapping, never run.
     """

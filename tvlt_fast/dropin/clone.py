@@ -1,4 +1,4 @@
-"""A stand-in for a block that is safe to run: the same code and settings, on random float64 weights on the CPU."""
+"""A clone of a block that is safe to run: the same code and settings, on random float64 weights on the CPU."""
 
 import contextlib
 import copy
@@ -30,7 +30,7 @@ class CalledLinear(nn.Module):
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Free of the caller's modes, since we may be in the middle of their forward, even a checkpointed one."""
+    """Suspend the caller's modes, since we may be in the middle of their forward, even a checkpointed one."""
     with (
         _disable_current_modes(),
         torch.inference_mode(False),
@@ -43,23 +43,23 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def random_twin(module: nn.Module, layout: Layout, path: str = "") -> nn.Module:
-    """Built part by part: deepcopy would copy weights and hooks, and FSDP forbids it."""
+def random_clone(module: nn.Module, layout: Layout, path: str = "") -> nn.Module:
+    """Clone a module part by part, with random weights. deepcopy would copy hooks too, and FSDP forbids it."""
     if is_called(path, module, layout):
         return CalledLinear(*called_sizes(module))
-    twin: Any = object.__new__(getattr(module, "_tvlt_original", type(module)))
-    nn.Module.__init__(twin)
+    clone: Any = object.__new__(getattr(module, "_tvlt_original", type(module)))
+    nn.Module.__init__(clone)
     for name, value in settings(module).items():
         if isinstance(value, Tensor):  # DataParallel and the first FSDP keep weights as plain attributes
             value = _random(value.shape)
-        vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+        vars(clone)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
     if hasattr(module, "gradient_checkpointing"):
-        twin.gradient_checkpointing = False
-    twin._parameters = dict.fromkeys([*module._parameters, *module._buffers])
-    twin._parameters |= {name: _random(tensor.shape) for name, tensor in tensors(module).items()}
+        clone.gradient_checkpointing = False
+    clone._parameters = dict.fromkeys([*module._parameters, *module._buffers])
+    clone._parameters |= {name: _random(tensor.shape) for name, tensor in tensors(module).items()}
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else random_twin(child, layout, f"{path}.{name}".lstrip("."))
-    return twin
+        clone._modules[name] = None if child is None else random_clone(child, layout, f"{path}.{name}".lstrip("."))
+    return clone
 
 
 def _random(shape: tuple[int, ...]) -> nn.Parameter:
