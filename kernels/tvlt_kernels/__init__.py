@@ -4,7 +4,7 @@ from .backend.cache import cache_folder
 from .backend.choice import active_backend, backend_choices, recorded_choices, use_backend
 from .backend.measure import matmul_flops_per_second
 from .backend.op import Draw, Op
-from .backend.scoring import Score
+from .backend.scoring import Score, is_out_of_memory
 from .backend.survey import survey
 from .backend.trial import Choice
 from .device_code.int8 import has_cpu_extension
@@ -64,6 +64,7 @@ __all__ = [
     "int8_attention",
     "int8_linear",
     "int8_obstacle",
+    "is_out_of_memory",
     "linear",
     "log_mel",
     "masked_mse",

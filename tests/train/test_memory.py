@@ -22,10 +22,10 @@ def arguments(name, clips, run):
     return "train", recipe, *flags(data=clips, out=run, steps=2, workers=0, adam_epsilon=1e-3, **fields)
 
 
-def run_out_of_memory(most_clips, rank="0", patch=setattr):
+def run_out_of_memory(most_clips, rank="0", patch=setattr, error=torch.OutOfMemoryError):
     """From the second step on, so that the failed attempt has statistics and gradients to spoil."""
     to = Batch.to
-    backward = torch.Tensor.backward
+    backward = torch.autograd.backward
     step = torch.optim.AdamW.step
     seen = {"clips": 0, "steps": 0, "backwards": 0}
 
@@ -37,16 +37,16 @@ def run_out_of_memory(most_clips, rank="0", patch=setattr):
         seen["steps"] += 1
         step(optimizer)
 
-    def failing(loss):
-        backward(loss)
+    def failing(*roots):
+        backward(*roots)
         seen["backwards"] += 1
         if seen["steps"] and seen["backwards"] == 2 and seen["clips"] > most_clips:
-            raise torch.OutOfMemoryError
+            raise error
 
     if os.environ.get("RANK", "0") == rank:
         patch(Batch, "to", counting_clips)
         patch(torch.optim.AdamW, "step", counting_steps)
-        patch(torch.Tensor, "backward", failing)
+        patch(torch.autograd, "backward", failing)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -70,7 +70,7 @@ def test_running_out_on_one_rank_halves_the_micro_batch_and_changes_no_result(cl
 
 
 def test_when_one_clip_does_not_fit_the_run_is_saved_and_the_remedies_are_named(clips, tmp_path, monkeypatch):
-    run_out_of_memory(0, patch=monkeypatch.setattr)
+    run_out_of_memory(0, patch=monkeypatch.setattr, error=RuntimeError("Triton Error [CUDA]: out of memory"))
     said = cli(*arguments("held", clips, tmp_path), status=1).stderr
     assert "ran out of memory with one clip at a time: pass --recompute" in said
     assert "The run is saved up to step 1" in said

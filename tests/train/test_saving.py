@@ -120,7 +120,7 @@ def test_a_dropped_step_leaves_no_trace_in_the_batch_norms(clips, tmp_path, monk
         return "train", "vatt-tiny", "--data", clips, "--out", tmp_path / run, "--steps", 3, "--workers", 0, *options
 
     cli(*arguments("whole"))
-    on_call(monkeypatch, torch.Tensor, "backward", backward, terminate_and_hang)
+    on_call(monkeypatch, torch.autograd, "backward", backward, terminate_and_hang)
     cli(*arguments("stopped"), status=143)
     cli(*arguments("stopped"))
     models = [MODELS["vatt"].from_pretrained(tmp_path / run).state_dict() for run in ("whole", "stopped")]

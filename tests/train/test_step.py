@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kernels.support import DEVICE, HAS_GPU, needs_gpu
-from tests.train.support import QUICK
+from tests.train.support import QUICK, cli, train_arguments
 from tvlt_fast.batch import ClipInfo
 from tvlt_fast.models.patches import Patches
 from tvlt_fast.ranks import Ranks
@@ -129,6 +130,30 @@ def test_a_non_finite_step_is_counted_and_changes_nothing(fault):
     torch.testing.assert_close((trained.task.model.state_dict(), trained.state()), before, atol=0, rtol=0)
     run(trained, [good])
     assert trained.bad_steps.tolist() == [2, 0]
+
+
+def test_an_optimizer_that_is_not_fused_is_clipped_skipped_and_restored(monkeypatch):
+    def sgd(model, _settings):
+        return torch.optim.SGD([{"params": list(model.parameters()), "peak_lr": 1.0}], momentum=0.5)
+
+    def weights(trainer):
+        return torch.nn.utils.parameters_to_vector(trainer.parameters.values()).detach()
+
+    monkeypatch.setattr("tvlt_fast.training.step.build_optimizer", sgd)
+    trained, resumed = (stepper(max_grad_norm=0.01, warmup_share=0.0) for _ in range(2))
+    good = synthetic_batch([20, 20], 1, CPU)
+    run(trained, [dataclasses.replace(good, waveforms=good.waveforms * torch.nan)])
+    assert torch.equal(weights(trained), weights(resumed))
+    run(trained, [good])
+    assert (weights(trained) - weights(resumed)).norm().item() == pytest.approx(0.01, rel=1e-2)
+    resumed.load_state(trained.state())
+    torch.testing.assert_close(resumed.state(), trained.state())
+
+
+def test_the_loop_takes_its_steps_by_train_step(clips, tmp_path):
+    with mock.patch.object(Trainer, "train_step", autospec=True, side_effect=Trainer.train_step) as train_step:
+        cli(*train_arguments(clips, tmp_path, steps=2))
+    assert [call.args[1] for call in train_step.call_args_list] == [0, 1]
 
 
 def test_bf16_is_close_to_fp32_and_not_the_same():

@@ -1,10 +1,12 @@
 """The main job, through the command line."""
 
 import json
+import re
 import shutil
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tests.kernels.support import needs_gpu
 from tests.media.support import cut_short, write_video
 from tests.models.support import random_clips
 from tests.train.support import Forked, cli, finish, flags, losses, metrics, train_arguments
-from tvlt_fast import Tvlt
+from tvlt_fast import Tvlt, runs
 
 
 def assert_loss_falls(run):
@@ -127,3 +129,10 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message, tmp_path
 def test_the_model_and_the_step_import_without_the_media_libraries():
     program = "import sys; sys.modules.update(av=None, auditok=None); import bench.step, tvlt_fast.cli.doctor"
     subprocess.run([sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}; {program}"], check=True)
+
+
+def test_the_run_folder_knows_neither_training_nor_inference():
+    sources = [path.read_text() for path in Path(runs.__file__).parent.glob("*.py")]
+    imported = {name for source in sources for name in re.findall(r"from \.\.(\w+)", source)}
+    assert "recipes" in imported
+    assert imported.isdisjoint({"training", "inference", "cli"})

@@ -34,6 +34,7 @@ class Scores:
     per_class: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each one's label, support and metrics
     confusion: Tensor | None = None  # counts of rows, by their true class and then their predicted one
     chance: dict[str, float] = dataclasses.field(default_factory=dict)  # for some metrics, what guessing scores
+    micro_batch: int = 0  # on which a contrastive loss depends
 
 
 def score(
@@ -64,6 +65,7 @@ def score(
         per_class=evaluation.per_class,
         confusion=evaluation.confusion,
         chance=evaluation.chance,
+        micro_batch=rows.micro_batch,
     )
 
 

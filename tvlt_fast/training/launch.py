@@ -198,8 +198,8 @@ def _explaining_lack_of_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise OutOfMemory(
-            "the GPU ran out of memory for the model, its optimizer, a validation or a whole step's features. "
-            "Free it of other programs, lower --micro-batch or --batch, or pass --freeze-encoder"
+            "the GPU ran out of memory for the model, its optimizer or a whole step's features. "
+            "Free it of other programs, lower --batch, or pass --freeze-encoder"
         ) from error
 
 

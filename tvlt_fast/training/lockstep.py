@@ -7,8 +7,9 @@ alternates between local work, which may be dropped, and exchanges, which every 
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
+
+from tvlt_kernels import is_out_of_memory
 
 from ..errors import OutOfMemory
 from ..ranks import Ranks
@@ -26,7 +27,9 @@ class Lockstep:
         with self._signals.interruptible():
             try:
                 yield
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 self._ranks.any(True)
                 raise OutOfMemory("the GPU ran out of memory") from error
             if self._ranks.any(False):  # this is the long wait, for the slowest rank

@@ -19,13 +19,13 @@ def borrowed_for(device: torch.device) -> Iterator[None]:
 
 
 def limit_host_threads(device: torch.device) -> None:
-    """Beside a GPU the host only plans, on small tensors. Waking a pool of threads for each can outlast the step."""
+    """Use one thread beside a GPU: the host only plans, and waking a pool for each small op can outlast the step."""
     if device.type == "cuda":
         torch.set_num_threads(1)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
-    """Unlike `torch.manual_seed`, this leaves the other GPUs alone."""
+    """Seed the host and this device. `torch.manual_seed` would touch the other GPUs too."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

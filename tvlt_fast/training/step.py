@@ -193,10 +193,9 @@ class Trainer:
         losses = [total * scales[term] for term, total in sums.items() if term in scales and total.requires_grad]
         if self.loss_scale:
             losses = [loss.float() * self.loss_scale.value for loss in losses]
-        # The gradient of this product is the cached one, which has been scaled already.
-        losses += [(features * grad).sum(dtype=torch.float32) for features, grad in cached_grads]
-        if losses:
-            torch.stack(losses).sum().backward()
+        roots = [*cached_grads, *((loss, None) for loss in losses)]  # cached gradients have been scaled already
+        if roots:
+            torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
         terms = list(self.task.loss_weights)
         for term, total in sums.items():
             self.sums[terms.index(term)].add_(total.detach())

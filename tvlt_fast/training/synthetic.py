@@ -26,14 +26,14 @@ def synthetic_batch(mel_lengths: Sequence[int], frames: int, device: torch.devic
 
 
 def labelled_rows(classes: int = 1000) -> list[Cells]:
-    """Rows that every task can take its labels from."""
+    """Make rows that every task can take its labels from."""
     shared = {"sentiment": 1, **dict.fromkeys(("happy", "sad", "angry", "fear", "disgust", "surprise"), 1)}
     shared |= {"question": "what is this " * 8, "choices": ["0", "1", "2", "3"], "answer": "0"}  # type: ignore[dict-item]
     return [shared | {"label": str(number)} for number in range(classes)]
 
 
 def full_batch(settings: ClipSettings, count: int, device: torch.device, cells: Cells | None = None) -> Batch:
-    """Clips that fill their window, with 2.5 words a second, as in speech."""
+    """Make clips that fill their window, with 2.5 words a second, as in speech."""
     draw = Draw(device, torch.float32)
     samples = round(settings.window_seconds * settings.sample_rate)
     clips = []

@@ -38,8 +38,9 @@ class Validator:
 
     def fit_beside(self, training_micro_batch: int) -> None:
         """Lower validation's micro-batch, if need be, so that it fits wherever training's does."""
-        most = CLIPS_PER_TRAINED_CLIP * training_micro_batch
-        settings = dataclasses.replace(self._recipe.training, micro_batch=min(most, self._micro_batch()))
+        usual = micro_batch_for(self._recipe, self._task, self._ranks.device)
+        micro_batch = min(usual, CLIPS_PER_TRAINED_CLIP * training_micro_batch)
+        settings = dataclasses.replace(self._recipe.training, micro_batch=micro_batch)
         self._recipe = dataclasses.replace(self._recipe, training=settings)
 
     def score(self) -> Scores:
@@ -61,13 +62,11 @@ class Validator:
         names = b"/".join(sorted(os.fsencode(os.path.basename(path)) for path, _reason in scores.skipped))
         key = f"without {hashlib.blake2b(names, digest_size=8).hexdigest()}" if names else ""
         if self._task.contrasts_clips:  # a clip's negatives are the others of its micro-batch
-            key += f" in micro-batches of {min(self._micro_batch(), len(self._rows))}"
+            share = -(-len(self._rows) // self._ranks.world_size)
+            key += f" in micro-batches of {min(scores.micro_batch, share)}"
         name = self._task.evaluator.metric
         metric = None if name == "loss" else scores.metrics.get(name)
         return Score(scores.metrics.get("loss", float("nan")), metric, validation_set, key.strip(), scores.scored)
-
-    def _micro_batch(self) -> int:
-        return micro_batch_for(self._recipe, self._task, self._ranks.device)
 
     def _open_every_row(self) -> bool:
         """Make a wrong path show before the first step, not at the first checkpoint. Returns whether any row opens."""

@@ -106,9 +106,13 @@ class Scorer:
             yield training_work(function, self.op.conformed(draw, arguments, self.problem))
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Recognise a full GPU. Only torch's allocator has a class for it; the driver, cuBLAS and cuDNN say so in words."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "_ALLOC" in str(error)
+
+
 def _raise_if_out_of_memory(error: Exception) -> None:
-    """Only torch's allocator has a class for it. The driver, cuBLAS and cuDNN say so in words."""
-    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "_ALLOC" in str(error):
+    if is_out_of_memory(error):
         raise TooLittleMemory("too little GPU memory was free for the trial") from error
 
 
