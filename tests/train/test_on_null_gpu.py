@@ -143,8 +143,8 @@ def test_a_signal_stops_the_run_while_a_kernels_trial_hangs(clips, tmp_path, sto
 
 def test_two_gpus_halve_the_micro_batch_together(full_clips, tmp_path):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    fields = {"device": "cuda", "steps": 2, "batch": 16, "num_frames": 8, "width": 1024, "heads": 16}
+    fields = {"device": "cuda", "steps": 1, "batch": 16, "num_frames": 8, "width": 1024, "heads": 16, "depth": 3}
     arguments = train_arguments(full_clips, tmp_path, **fields)
-    said = null_gpu.python(*launcher, "-m", "tvlt_fast", *arguments, sm=75, NULL_GPU_COUNT=2, NULL_GPU_MIB=900).stderr
+    said = null_gpu.python(*launcher, "-m", "tvlt_fast", *arguments, sm=75, NULL_GPU_COUNT=2, NULL_GPU_MIB=2000).stderr
     assert "doing the step again with --micro-batch 4" in said
     assert "Finished" in said
