@@ -39,7 +39,7 @@ class PlainEncoder(nn.Module):
 def _tokens(embedding: nn.Module, pictures: Tensor) -> Tensor:
     patches = F.conv2d(pictures, embedding.weight, embedding.bias, embedding.weight.shape[2:])
     tokens = patches.permute(0, 2, 3, 1).flatten(0, 2)
-    return tokens + embedding.positions(len(tokens))
+    return tokens + embedding.positions(len(tokens), embedding.positions.grid)
 
 
 def _after_attention(block: nn.Module, x: Tensor, attended: Tensor) -> Tensor:
