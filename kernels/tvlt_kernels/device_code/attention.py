@@ -18,7 +18,7 @@ FINISH_BLOCK_M = 128
 def one_pass_candidates(variant: Variant, architecture: int) -> Candidates:
     head_dim = variant[0]
     return {
-        "forward": forward_candidates(head_dim, architecture, tma=1),
+        "forward": forward_candidates(head_dim, architecture, tma=1, is_weighted="weighted" in variant),
         "key_gradient": backward_kernels.key_gradient_candidates(head_dim, architecture, one_pass=True),
     }
 
@@ -27,7 +27,7 @@ def two_pass_candidates(variant: Variant, architecture: int) -> Candidates:
     """Its defaults use no TMA, so that a card on which that fails still has a kernel."""
     head_dim = variant[0]
     return {
-        "forward": forward_candidates(head_dim, architecture, tma=0),
+        "forward": forward_candidates(head_dim, architecture, tma=0, is_weighted="weighted" in variant),
         "key_gradient": backward_kernels.key_gradient_candidates(head_dim, architecture, one_pass=False),
         "query_gradient": backward_kernels.query_gradient_candidates(architecture),
     }
@@ -62,7 +62,7 @@ def attention(
     qkv_bias: Tensor | None, key_weights: Tensor | None, configs: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and its log-sum-exp. `qkv_bias` is already in `packed`, and serves the backward."""
-    q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
+    q, k, v = _split_qkv(contiguous(packed), contiguous(queries))
     total_queries, heads, head_dim = q.shape
     out = q.new_empty(q.shape)
     lse = q.new_empty((heads, total_queries), dtype=torch.float32)
@@ -72,7 +72,7 @@ def attention(
     launch(
         attention_forward_kernel, (cu_keys.shape[0] - 1) * heads * tiles,
         q, k, v, _key_bias(key_weights, head_dim), k_desc, v_desc, out, lse,
-        cu_queries.contiguous(), cu_keys.contiguous(),
+        contiguous(cu_queries), contiguous(cu_keys),
         q.stride(0), k.stride(0), tiles, heads, total_queries, **_constants(head_dim, config),
     )  # fmt: skip
     return out, lse
@@ -84,13 +84,13 @@ def attention_backward(
     cu_keys: Tensor, cu_queries: Tensor, key_weights: Tensor | None, max_keys: int, max_queries: int, configs: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `packed` and of `queries` (empty if there are none), and rows that add up to the bias's."""
-    q, k, v = _split_qkv(packed.contiguous(), contiguous(queries))
+    q, k, v = _split_qkv(contiguous(packed), contiguous(queries))
     total_queries, heads, head_dim = q.shape
     sequences = cu_keys.shape[0] - 1
-    d_out = d_out.contiguous()
+    d_out = contiguous(d_out)
     key_bias = _key_bias(key_weights, head_dim)
-    cu_queries = cu_queries.contiguous()
-    cu_keys = cu_keys.contiguous()
+    cu_queries = contiguous(cu_queries)
+    cu_keys = contiguous(cu_keys)
     d_packed = packed.new_empty(packed.shape)
     d_queries = q.new_empty(0 if queries is None else q.shape)
     d_q, d_k, d_v = _split_qkv(d_packed, None if queries is None else d_queries)

@@ -30,13 +30,15 @@ ONES = tl.constexpr(8)  # the narrowest product
 LARGEST_SAFE = tl.constexpr(2.0**120)
 
 
-def forward_candidates(head_dim: int, architecture: int, tma: int) -> list[Config]:
+def forward_candidates(head_dim: int, architecture: int, tma: int, is_weighted: bool) -> list[Config]:
     """`tma` is the default's, where the GPU has TMA. With SUM_BY_DOT the tensor cores add up the rows."""
     if architecture == 90:
         rows = [(128, 64, tma, 1, 8, 3), (128, 64, 1 - tma, 1, 8, 3), (128, 64, 1, 1, 4, 3)]
         rows += [(64, 64, 1, 1, 4, 3), (64, 128, 1, 1, 4, 3), (128, 128, 1, 1, 8, 3)]
         if head_dim == 64 and tma:
             rows.insert(0, (128, 128, 1, 0, 4, 3))  # the tile of inductor's flex attention
+    elif is_weighted:  # the keys' bias leaves no registers for the largest tile
+        rows = [(128, 64, 0, 1, 8, 3), (64, 64, 0, 1, 4, 3), (128, 32, 0, 0, 4, 3)]
     else:
         rows = [(128, 32, 0, 0, 4, 3), (64, 64, 0, 1, 4, 3), (128, 64, 0, 1, 8, 3)]
         rows.insert(0, (128, 64, 0, 1, 4, 3) if head_dim == 64 else (128, 32, 0, 1, 4, 3))  # likewise, for 64
