@@ -11,6 +11,7 @@ import triton
 
 from bench import sass
 from bench.resources import SHARED_BYTES
+from tests.null_gpu import build
 from tvlt_kernels.backend.op import OPS
 
 ROOT = Path(__file__).parents[2]
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 def compiling_python(*arguments):
     """A new process, since this one may have defined its kernels for the interpreter."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["TRITON_CACHE_DIR"] = str(build.folder() / "triton")  # the null GPU's tests need the same binaries
     return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=environment, text=True)
 
 

@@ -76,3 +76,11 @@ def call(function: Callable[..., Any], *arguments: object, sm: int = 86, **varia
         path.write_bytes(pickle.dumps((function, arguments)))
         python("-c", CALL, path, sm=sm, status=0, **variables)
         return pickle.loads(path.read_bytes())
+
+
+def unchecked_binaries(log: Path, process: int) -> set[str]:
+    """The Triton binaries in a NULL_GPU_KERNEL_LOG that `process` loaded, and that none of its trials did."""
+    loads = [line.split(maxsplit=1) for line in log.read_text().splitlines()]
+    own = {binary for loader, binary in loads if int(loader) == process}
+    assert own, "the process ran no Triton kernel"
+    return own - {binary for loader, binary in loads if int(loader) != process}

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import math
 import statistics
 from collections.abc import Callable
 
@@ -43,7 +44,8 @@ class Workload:
         return (16 * torch.linspace(min(11, longest // 2), longest, self.batch).round().long()).tolist()
 
     def stepper(self, device: torch.device, recipe_name: str = "pretrain") -> Trainer:
-        fields = {"init": "", "audio_patch": self.audio_patch, "precision": "bf16"} | self.sizes
+        fields = {"init": "", "audio_patch": self.audio_patch} | self.sizes
+        fields["precision"] = "auto" if device.type == "cuda" else "bf16"
         if self.encoder_only:
             recipe = Recipe.load("sentiment", **fields | {"decoder_depth": 0})
         else:
@@ -77,7 +79,7 @@ def measure(build: Callable[[], Callable[[], Tensor]], batch: int, repeats: int 
         start = synchronised_clock()
         result = step()
         seconds = synchronised_clock() - start
-        if not result.isfinite().all():
+        if not math.isfinite(result.sum().item()):
             raise RuntimeError("the loss is not finite, so this step did no useful work")
         return seconds
 

@@ -1,8 +1,10 @@
 """Supplies the few values that the null GPU cannot compute. Every Python process on it loads this first."""
 
 import ctypes
+import os
 
 import torch
+import triton
 
 
 def on_gpu(tensor):
@@ -46,6 +48,14 @@ def reading_zeros(read):
 
     return zeroed
 
+
+def log_binary(_module, _function, name, _files, digest):
+    with open(os.environ["NULL_GPU_KERNEL_LOG"], "a") as log:
+        print(os.getpid(), name, digest, file=log)
+
+
+if "NULL_GPU_KERNEL_LOG" in os.environ:
+    triton.knobs.runtime.kernel_load_end_hook.add(log_binary)
 
 torch.arange = arange
 torch.Tensor.diff = diff
