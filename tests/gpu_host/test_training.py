@@ -22,6 +22,7 @@ pytestmark = null_gpu.marks
 RUNS = {name: (name, {}) for name in RECIPES if name.endswith("-tiny")} | {
     "hard negatives": ("pretrain-fast-tiny", {"hard_negatives": 0.5}),
     "dropped patches": ("classify-tiny", {"frame_height": 96, "patch_dropout": 0.5, "modality_dropout": 0.3}),
+    "merged patches": ("classify-tiny", {"merge_threshold": 6, "num_frames": 4}),
     "accumulation": ("pretrain-tiny", {"micro_batch": 2}),
     "gradient caching": ("vatt-tiny", {"micro_batch": 2}),
 }

@@ -3,10 +3,13 @@
 It also checks every access to memory, as compute-sanitizer does on a GPU.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton._C.libtriton import ir
+from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
@@ -48,8 +51,32 @@ def check_accesses():
     InterpreterBuilder.create_atomic_rmw = checked(InterpreterBuilder.create_atomic_rmw, 2, 4)
 
 
+def skip_idle_work():
+    """This more than halves the interpreter's time, and changes no result."""
+    patched = set()
+    patch_language = interpreter._patch_lang
+    launch = GridExecutor.__call__
+
+    def patch_once_a_launch(function):
+        """It swaps the language's functions for its own again on every call of a device function."""
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            return patch_language(function)
+
+    def launch_afresh(*arguments, **constants):
+        patched.clear()
+        return launch(*arguments, **constants)
+
+    interpreter._patch_lang = patch_once_a_launch
+    GridExecutor.__call__ = launch_afresh
+    # It works out whether each integer operation overflows, and outside debug mode ignores the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def install():
     check_accesses()
+    skip_idle_work()
     cast = InterpreterBuilder.cast_impl
     dot = InterpreterBuilder.create_dot
 
