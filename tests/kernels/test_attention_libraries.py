@@ -1,5 +1,7 @@
 """What we wrap around other people's kernels. On a CPU, plain PyTorch stands in for the kernels themselves."""
 
+import sys
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -69,6 +71,20 @@ def test_flash_takes_our_arguments_and_has_a_backward():
     out = OP.backend("flash").run(qkv, None, bounds.to("meta"), bounds.to("meta"), 5, 5, None, None)
     assert out.shape == (8, 1, 8)
     assert "FlashAttentionBackward" in out.grad_fn.name()
+
+
+@pytest.mark.parametrize(
+    ("requires", "packages", "refusal"),
+    [("mslk", [], "pip install -U mslk --index-url"), ("mslk", ["mslk"], None), ("torch", [], None)],
+    ids=["the empty mslk", "the real mslk", "an older xformers"],
+)
+def test_xformers_refuses_without_the_real_mslk_and_names_the_fix(monkeypatch, tmp_path, requires, packages, refusal):
+    for name in "xformers-1.dist-info", "xformers", *packages:
+        (tmp_path / name).mkdir()
+    (tmp_path / "xformers-1.dist-info/METADATA").write_text(f"Name: xformers\nVersion: 1\nRequires-Dist: {requires}\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    reason = attention_libraries._why_xformers_cannot_run.__wrapped__()
+    assert refusal in reason if refusal else reason is None
 
 
 @needs_gpu

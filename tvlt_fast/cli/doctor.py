@@ -9,7 +9,7 @@ from typing import Any
 import click
 import torch
 
-from tvlt_kernels import Choice, Op, Score, has_cuda_extension, survey
+from tvlt_kernels import Choice, Op, Score, has_cpu_extension, has_cuda_extension, int8_obstacle, survey
 
 from .. import outputs
 from ..ranks import pick_device
@@ -112,6 +112,8 @@ def versions(device: torch.device) -> dict[str, str]:
     installed = {each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name}
     found = {"python": platform.python_version()} | {name: installed.get(name, "not installed") for name in PACKAGES}
     found["CUDA extension"] = "built" if has_cuda_extension() else "not built"
+    found["CPU extension"] = "built" if has_cpu_extension() else "not built"
+    found["int8 on this CPU"] = int8_obstacle() or "available"
     if device.type != "cuda":
         return found | {"device": "CPU (torch sees no GPU)"}
     gpu = torch.cuda.get_device_properties(device)

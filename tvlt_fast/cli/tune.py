@@ -17,7 +17,7 @@ from .printing import print_table
 @dtype_option
 @recipe_options()
 def command(recipe: str, dtype: str | None, **flags: Any) -> None:
-    """Time every candidate tile on this card, then find RECIPE's best micro-batch. Later runs use both."""
+    """Time every candidate tile on this GPU, then find RECIPE's best micro-batch. Later runs use both."""
     chosen, device = Recipe.load(recipe, **given(flags)), pick_device()
     if device.type != "cuda":
         raise click.ClickException("there is nothing to tune: torch sees no GPU")
@@ -27,8 +27,8 @@ def command(recipe: str, dtype: str | None, **flags: Any) -> None:
     task = chosen.build_task(rows := labelled_rows())
     timings = list(micro_batch.time_sizes(chosen, task, device, rows[0]))
     if not timings:
-        raise click.ClickException("not even one clip fits on this card; try --recompute or fewer --num-frames")
+        raise click.ClickException("not even one clip fits on this GPU; try --recompute or fewer --num-frames")
     print_table(["micro-batch", "clips/s", "peak GiB"], map(dataclasses.astuple, timings))
     click.echo(
-        f"{recipe} will use micro-batch {micro_batch.remember_best(timings, chosen, task, device)} on this card."
+        f"{recipe} will use micro-batch {micro_batch.remember_best(timings, chosen, task, device)} on this GPU."
     )

@@ -16,7 +16,7 @@ from .addressing import load_row, load_tile, locate_tile, store_column_sums, sto
 from .launch import contiguous, count_tiles, divide_up, launch
 from .registration import RegisteredOp
 
-# These run once an optimiser step, on the weights alone, so one configuration serves every card.
+# These run once an optimiser step, on the weights alone, so one configuration serves every GPU.
 FOLD = {"BLOCK_M": 8, "BLOCK_N": 256, "num_warps": 4}
 UNFOLD = {"BLOCK_M": 32, "BLOCK_N": 128, "num_warps": 4}
 

@@ -20,7 +20,7 @@ def log_mel(waveforms: Tensor, lengths: Lengths | None = None, style: str = "tvl
 
     Each clip ends at its length (by default, the tensor's) and has 1 + length // 512 frames; -1 fills the
     rest. The result is float32 under autocast too, and the lengths are on the host; except that
-    in a CUDA graph or under torch.compile, lengths given on the GPU stay there. docs/ops.md has the other styles.
+    in a CUDA graph or under torch.compile, lengths given on the GPU stay there. The manual has the other styles.
     """
     if style not in STYLES:
         raise ValueError(f"style must be one of {', '.join(STYLES)}, not {style!r}")
@@ -88,7 +88,7 @@ CUDA_REQUIREMENTS = (
     requirements.needs_gpu,
     requirements.needs_32_bits_or_fewer,
     _needs_fft_size,
-    requirements.needs_module(kernels.EXTENSION, "the CUDA extension is not built; docs/ops.md says what that needs"),
+    requirements.needs_module(kernels.EXTENSION, "the CUDA extension is not built; docs/reference/ops.md says why"),
 )
 OP = define(
     Op(

@@ -68,5 +68,5 @@ BACKENDS = (
 )
 BASE_VARIANTS = (768, 3072, "gelu"), (512, 2048, "gelu")
 OTHER_VARIANTS = (768, 3072, "gelu_tanh"), (768, 3072, "quick_gelu"), (384, 1536, "quick_gelu"), (512, 2048, "relu")
-CHECKED_TOKENS = 4500  # more tiles than a card has processors, so that a persistent program takes several
+CHECKED_TOKENS = 4500  # more tiles than a GPU has processors, so that a persistent program takes several
 OP = define(Op("mlp", reference, BACKENDS, _example, BASE_VARIANTS, OTHER_VARIANTS, CHECKED_TOKENS))
