@@ -59,7 +59,7 @@ def infer(run, clips):
 
     rows = json.loads(cli("predict", run, clips, "--json", "--workers", 0).stdout)
     predictor = tvlt_fast.Predictor(tvlt_fast.Tvlt.from_pretrained(run).cuda())
-    clip = tvlt_fast.load_clip(rows[0]["file"], num_frames=1)
+    clip = tvlt_fast.load_clip(clips.parent / rows[0]["file"], num_frames=1)
     seen = {"Predictor": later_call(lambda: predictor(clip.frames, clip.waveform))}
     inference_labels = set(ops.backend_choices())
 

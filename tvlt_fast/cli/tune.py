@@ -29,6 +29,4 @@ def command(recipe: str, dtype: str | None, **flags: Any) -> None:
     if not timings:
         raise click.ClickException("not even one clip fits on this GPU; try --recompute or fewer --num-frames")
     print_table(["micro-batch", "clips/s", "peak GiB"], map(dataclasses.astuple, timings))
-    click.echo(
-        f"{recipe} will use micro-batch {micro_batch.remember_best(timings, chosen, task, device)} on this GPU."
-    )
+    click.echo(f"{recipe} will use micro-batch {micro_batch.remember_best(timings, chosen, task, device)} on this GPU.")
