@@ -14,7 +14,7 @@ import torch
 import tvlt_kernels as ops
 from tests.data.support import SETTINGS, batches, contents
 from tests.media.support import numbers_of, picture, sweep, write_video
-from tests.train.support import cli, flags, losses, start, train_arguments
+from tests.train.support import Forked, cli, flags, losses, train_arguments
 from tvlt_fast import load_clip
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.shards import prepare as preparing
@@ -92,9 +92,9 @@ def test_images_separate_sound_columns_and_source_videos_survive(tmp_path):
     assert [numbers_of(each) for each in stored.video] == [numbers_of(each) for each in raw.video]
 
 
-def test_a_killed_prepare_carries_on_and_never_looks_whole(clips, tmp_path):
+def test_a_killed_prepare_resumes_and_never_looks_whole(clips, tmp_path):
     arguments = ["prepare", clips, *flags(out=(out := tmp_path / "out"), workers=1)]
-    process = start(arguments)
+    process = Forked(arguments)
     while len(list(out.glob(".work/*.json"))) < 3:
         assert process.poll() is None
         time.sleep(0.005)
