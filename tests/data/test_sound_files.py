@@ -107,3 +107,14 @@ def test_pretraining_on_sounds_reconstructs_them(tones, tmp_path):
     first, *_, last = metrics(run)
     assert [name for name in last if name.endswith("_loss")] == ["audio_loss"]
     assert last["audio_loss"] < first["audio_loss"] / 2
+
+
+def test_a_classifier_trains_on_sounds_among_videos(tones, tmp_path):
+    write_video(tmp_path / "a.mp4", 0.5)
+    write_video(tmp_path / "mute.mp4", 0.5, audio=None)
+    rows = f"a.mp4,film\nmute.mp4,film\n{tones}/low/0.wav,tone\n{tones}/high/0.wav,tone\n"
+    (table := tmp_path / "m.csv").write_text("video,label\n" + rows)
+    fields = {"min_crop_area": 0.5, "flip": True, "time_mask": 0.2, "modality_dropout": 0.5, "patch_dropout": 0.5}
+    run = tvlt_fast.train("classify-tiny", table, tmp_path / "run", steps=12, batch=2, workers=0, **fields).run
+    assert np.isfinite([row["loss"] for row in metrics(run)]).all()
+    assert (tvlt_fast.evaluate(run, table, workers=0).scored, metrics(run, "skipped.jsonl")) == (4, [])
