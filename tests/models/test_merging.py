@@ -10,8 +10,12 @@ from hypothesis import strategies as st
 from tests.dropin.support import stirred
 from tests.models.support import SMALL
 from tvlt_fast import Tvlt, TvltConfig
+from tvlt_fast.batch import Batch, ClipInfo
 from tvlt_fast.models.merging import count_merged, find_repeats, merged
 from tvlt_fast.models.patches import Patches
+from tvlt_fast.recipes.training_settings import AugmentationSettings
+from tvlt_fast.tasks.inputs import plan_summary
+from tvlt_fast.training.augment import augmented, with_repeats
 
 ARCHITECTURES = [{}, {"separate_encoders": True}, {"pooling": "mean"}]
 
@@ -69,7 +73,7 @@ def test_every_chosen_patch_is_counted_once_by_a_token_that_looks_like_it(seed, 
     assert torch.equal(weights > 0, kept.present)
     own = levels[[2, 0, 2]].flatten(1)
     gaps = (own - own.gather(1, kept.stand_ins.clamp(min=0))).abs()[chosen.present]
-    assert (gaps <= 2 * threshold).all()  # twice, where the patch that both repeat was not chosen
+    assert (gaps <= 2 * threshold).all()  # both are within it of the patch that they repeat
 
 
 @pytest.mark.parametrize("fields", ARCHITECTURES, ids=str)
@@ -89,6 +93,25 @@ def test_encode_still_returns_whole_grids(fields):
     whole, merging = (model.encode(*partly_still(), layers=[0]) for model in whole_and_merging(**fields))
     torch.testing.assert_close(merging[:3], whole[:3], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(merging.layers[0].video, whole.layers[0].video, atol=1e-4, rtol=1e-4)
+
+
+def test_a_still_clips_tokens_come_from_all_its_frames_alike():
+    kept = merged(Patches.of_video(flat_patches([[[7] * 12] * 4])), 6)
+    assert kept.present.view(4, 12).sum(1).tolist() == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("motion_gain", [1, 10])
+def test_the_loaders_workers_merge_the_frames_that_the_model_sees(motion_gain):
+    _whole, model = whole_and_merging(motion_gain=motion_gain)
+    video = flat_patches([[[50, 50, 50, 50], [53, 50, 50, 50], [50, 50, 50, 50]]]).contiguous()
+    batch = Batch([ClipInfo(0, 1, 0)], video, [3], torch.zeros(1, 0))
+    settings = AugmentationSettings(flip=True, min_crop_area=0.9)
+    in_worker = augmented(with_repeats(batch, settings, model), settings)
+    in_step = augmented(batch, settings)
+    assert torch.equal(in_worker.video, in_step.video)
+    ids = [plan_summary(model, each, "classify").inputs["video"].ids.tolist() for each in (in_worker, in_step)]
+    assert ids[0] == ids[1]
+    assert (len(ids[0]) == 4) == (motion_gain == 1)
 
 
 def test_a_layer_that_is_called_still_counts_the_merged_patches():

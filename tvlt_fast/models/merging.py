@@ -43,19 +43,32 @@ def find_repeats(video: Tensor, threshold: float) -> Tensor:
 
 
 def merged(patches: Patches, threshold: float) -> Patches:
-    """Of the chosen patches that repeat the same one, keep only the first, and note that it stands in for them all."""
-    if not threshold or patches.source.shape[1] < 2:
+    """Of the chosen patches that repeat the same one, keep one, and note that it stands in for them all.
+
+    Which one goes round with the place, so that the tokens are a fair sample of the frames. Were it always the first,
+    their time embeddings would put a still clip wholly into its first frame.
+    """
+    frames = patches.source.shape[1]
+    if not threshold or frames < 2:
         return patches
     repeats = patches.repeats
     if repeats is None:  # from a GPU to a plan on the host, this waits for it
         repeats = find_repeats(patches.source, threshold).to(patches.ids.device)
     repeats = repeats.flatten()[patches.ids.clamp(min=0)]
+    present = patches.present
     slot_count = patches.ids.shape[1]
+
+    def least(values: Tensor, among: Tensor) -> Tensor:
+        """For each patch, the least value among the flagged patches that repeat the same one."""
+        unset = torch.full_like(values, slot_count)
+        return unset.scatter_reduce(1, repeats, values.where(among, unset), "amin").gather(1, repeats)
+
     slots = torch.arange(slot_count, device=repeats.device).expand_as(repeats)
-    chosen = slots.where(patches.present, slot_count)
-    firsts = torch.full_like(repeats, slot_count).scatter_reduce(1, repeats, chosen, "amin")
-    stand_ins = firsts.gather(1, repeats).where(patches.present, -1)
-    return dataclasses.replace(patches.where(stand_ins == slots), stand_ins=stand_ins)
+    places = slots % (slot_count // frames)
+    counts = torch.zeros_like(repeats).scatter_add(1, repeats, present.long()).gather(1, repeats)
+    so_far = present.long().unflatten(1, (frames, -1)).cumsum(1).flatten(1)
+    is_kept = present & (so_far - least(so_far, present) == places % counts.clamp(min=1))
+    return dataclasses.replace(patches.where(is_kept), stand_ins=least(slots, is_kept).where(present, -1))
 
 
 def count_merged(stand_ins: Tensor) -> Tensor:

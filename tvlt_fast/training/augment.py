@@ -16,6 +16,7 @@ import tvlt_kernels as ops
 
 from ..batch import Batch, ClipInfo
 from ..models.merging import find_repeats
+from ..models.tvlt import Tvlt
 from ..recipes.training_settings import AugmentationSettings
 
 MAX_ASPECT = 4 / 3  # of a crop, beside the frame's own
@@ -30,12 +31,13 @@ def augmented(batch: Batch, settings: AugmentationSettings) -> Batch:
     return batch
 
 
-def with_repeats(batch: Batch, settings: AugmentationSettings, threshold: float) -> Batch:
+def with_repeats(batch: Batch, settings: AugmentationSettings, model: Tvlt) -> Batch:
     """Crop the frames and find the patches that merge. A loader's workers do this, so that no step waits for a GPU."""
     if not batch.video.numel():
         return batch
     batch = _with_crops(batch, settings)
-    return dataclasses.replace(batch, repeats=find_repeats(batch.video, threshold))
+    seen = model.video_patches(batch.video, batch.frame_counts).source  # with any motion magnified
+    return dataclasses.replace(batch, repeats=find_repeats(seen, model.config.merge_threshold))
 
 
 def _with_crops(batch: Batch, settings: AugmentationSettings) -> Batch:

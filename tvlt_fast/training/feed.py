@@ -58,8 +58,8 @@ class Feed:
         self._load = functools.partial(
             load_batches, rows, settings=recipe.clips, needs=task.needs, seed=settings.seed, training=True
         )
-        threshold = merge_threshold_of(task.model)
-        finish = functools.partial(with_repeats, settings=settings, threshold=threshold) if threshold else None
+        merges = merge_threshold_of(task.model) > 0
+        finish = functools.partial(with_repeats, settings=settings, model=task.model) if merges else None
         self._decode = functools.partial(
             self._load, workers=self._workers, device=ranks.device, decoder=decoder, finish=finish
         )
