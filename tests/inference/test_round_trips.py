@@ -16,7 +16,7 @@ from tests.train.support import QUICK, cli, flags
 from tvlt_fast import Predictor, Tvlt, WeightsError
 from tvlt_kernels import log_mel
 
-EXPORTABLE = {"pooling": "cls", "motion_gain": 1.0}
+EXPORTABLE = {"classifier_pooler": False}
 RUNS = {
     "several labels": ("classify-tiny", {"multi_label": True} | EXPORTABLE),
     "sound alone": ("classify-tiny", {"modality": "audio"} | EXPORTABLE),

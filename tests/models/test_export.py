@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tvlt_fast
 from tests.dropin.support import from_transformers, stirred
 from tests.models.support import SMALL, random_clips, released_shapes
-from tests.tasks.support import task_of, train
+from tests.tasks.support import task_of
 from tests.train.support import cli
 from tvlt_fast import Tvlt, TvltConfig, WeightsError, export, load_clip
 from tvlt_fast.benchmark.plain_tvlt import PlainTvlt
@@ -96,9 +97,10 @@ def test_hugging_faces_models_come_in_and_go_out_with_the_same_outputs(name, tmp
 
 
 @pytest.mark.parametrize("audio_patch", ["16x16", "2x128"])
-def test_a_classify_run_on_cls_goes_to_hugging_face_with_its_processor(audio_patch, clips, tmp_path):
+def test_a_classify_run_with_their_head_goes_to_hugging_face_with_its_processor(audio_patch, clips, tmp_path):
     transformers = pytest.importorskip("transformers", reason="transformers is not installed")
-    run = train("classify-tiny", clips, tmp_path / "run", steps=2, batch=4, audio_patch=audio_patch, pooling="cls")
+    fields = {"steps": 2, "batch": 4, "audio_patch": audio_patch, "classifier_pooler": False, "workers": 0}
+    run = tvlt_fast.train("classify-tiny", clips, tmp_path / "run", device="cpu", **fields).run
     cli("export", run, "--format", "hugging-face", "--out", tmp_path / "out")
     ours = Tvlt.from_pretrained(run)
     theirs = transformers.TvltForAudioVisualClassification.from_pretrained(tmp_path / "out")

@@ -48,14 +48,18 @@ def one_more_step(*arguments, **fields):
     [
         ("classify", 5, {}, 8, 300),
         ("classify", 90, {}, 8, 338),
-        ("classify", 900, {}, 64, 422),
+        ("classify", 900, {}, 8, 3375),
+        ("classify", 9000, {}, 128, 2110),
+        ("sentiment", 900, {}, 64, 422),
+        ("pretrain-fast", 700, {}, 8, 8750),
         ("classify", 240_000, {}, 256, 5000),
         ("classify", 90, {"batch": 2}, 2, 1350),
         ("classify", 90, {"steps": 7}, 8, 7),
         ("classify", 90, {"epochs": 2}, 8, 23),
         ("classify", 90, {"max_epochs": 0}, 256, 5000),
         ("classify-tiny", 90, {}, 16, 100),
-        ("pretrain", 90, {}, 4096, 200_000),
+        ("pretrain", 900_000, {}, 4096, 200_000),
+        ("pretrain", 90, {"steps": 200_000}, 4096, 200_000),
         ("pretrain", 8192, {"epochs": 1.5}, 4096, 3),
         # The paper's settings, at sizes just below those of its datasets.
         ("retrieval", 4500, {}, 256, 2000),
@@ -67,6 +71,14 @@ def one_more_step(*arguments, **fields):
 def test_batch_and_steps(name, rows, fields, batch, steps):
     settings = for_new_run(Recipe.load(name, **fields), rows, [], world_size=1).training
     assert (settings.batch, settings.steps) == (batch, steps)
+
+
+@pytest.mark.parametrize("name", ["pretrain", "vatt"])
+def test_a_papers_length_is_refused_on_little_data(name):
+    with pytest.raises(
+        SettingError, match=r"would be 1,\d\d\d,\d\d\d epochs of your 700 rows. Give --steps or --epochs"
+    ):
+        for_new_run(Recipe.load(name), 700, [], world_size=1)
 
 
 def test_steps_and_epochs_exclude_each_other_but_a_flag_overrides_a_file(tmp_path):

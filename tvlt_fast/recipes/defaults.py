@@ -38,7 +38,7 @@ def for_new_run(recipe: Recipe, rows: int, cells: Iterable[Cells], world_size: i
 def _refuse_endless(recipe: Recipe, rows: int) -> None:
     settings = recipe.training
     epochs = settings.steps * settings.batch / max(rows, 1)
-    if epochs > MAX_UNASKED_EPOCHS and "steps" not in recipe.given and not settings.epochs:
+    if epochs > MAX_UNASKED_EPOCHS and recipe.given.isdisjoint(("steps", "epochs", "max_epochs")):
         raise SettingError(
             f"this recipe's {settings.steps:,} steps of {settings.batch:,} clips would be {epochs:,.0f} epochs of your "
             f"{rows:,} rows. Give --steps or --epochs, and a --batch that suits the data"

@@ -37,10 +37,11 @@ def _add(name: str) -> None:
     RECIPES[name] = fields | tuned
     TUNINGS[name] = Tuning(names, without_init)
     tiny = _TINY["all"] | _TINY["models"][fields.get("model", "tvlt")] | _TINY["tasks"].get(fields["task"], {})
-    tiny |= _TINY["recipes"].get(name, {})
-    RECIPES[f"{name}-tiny"] = fields | tuned | tiny
-    not_tiny = {field: value for field, value in without_init.items() if field not in tiny}
-    TUNINGS[f"{name}-tiny"] = Tuning(names | set(_TINY["recipes"].get(name, {})), not_tiny)
+    tiny_tuned = dict(_TINY["tuned"].get(name, {}))
+    without_init = {field: value for field, value in without_init.items() if field not in tiny}
+    without_init |= tiny_tuned.pop("without_init", {})
+    RECIPES[f"{name}-tiny"] = fields | tuned | tiny | tiny_tuned
+    TUNINGS[f"{name}-tiny"] = Tuning(names.union(tiny_tuned), without_init)
 
 
 for _name in _ENTRIES:

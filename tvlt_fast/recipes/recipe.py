@@ -18,7 +18,7 @@ from .presets import MUST_BE_GIVEN, RECIPES, TUNINGS, Tuning
 from .registry import BUILT_IN_MODELS
 from .training_settings import TrainSettings
 
-INPUT_FIELDS = {"pooling", "motion_gain"}  # which a recipe does not change for weights that have their own
+INPUT_FIELDS = {"pooling", "motion_gain", "linear_classifier"}  # a recipe leaves these to weights that have their own
 OTHER_STARTS = """Those are this recipe's default weights. Any of these can be the start instead:
   --init timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k   small enough to train on a CPU
   --init google/vit-base-patch16-224                      or any other ViT, MAE or SigLIP, by name or from a folder
@@ -52,6 +52,8 @@ class Recipe:
         if "steps" in overrides or overrides.get("epochs"):
             given = {field: value for field, value in given.items() if field not in ("steps", "epochs")}
         given = given | overrides
+        if "classifier_pooler" in given:  # which asks for the authors' head or Hugging Face's, and so for their inputs
+            preset = {field: value for field, value in preset.items() if field not in INPUT_FIELDS}
         if "task" in given or "model" in given:  # the preset's fields for its own no longer apply
             task, model = _task_and_model(preset | given)
             known = fields_of(task, model)

@@ -70,24 +70,24 @@ def _share_of(patches: int, share: float) -> int:
     return math.ceil(patches * share - 1e-9)
 
 
-def drop_tokens(clips: Sequence[ClipInfo], patches: Patches, ratio: float, purpose: str) -> Patches:
-    """DropToken (Akbari et al., 2021): each clip loses a random `ratio` of its patches."""
+def drop_tokens(clips: Sequence[ClipInfo], patches: Patches, ratio: float, purpose: str, min_kept: int = 0) -> Patches:
+    """DropToken (Akbari et al., 2021): each clip loses a random `ratio` of its patches, down to `min_kept`."""
     kept = np.zeros(patches.ids.shape, bool)
     for row, clip, present in zip(kept, clips, patches.present.numpy(), strict=True):
         slots = clip.random(purpose).permutation(np.flatnonzero(present))
-        row[slots[: _share_of(len(slots), 1 - ratio)]] = True
+        row[slots[: max(_share_of(len(slots), 1 - ratio), min_kept)]] = True
     return patches.where(torch.from_numpy(kept))
 
 
 def drop_patches(
-    clips: Sequence[ClipInfo], language: Language, video: Patches, ratio: float
+    clips: Sequence[ClipInfo], language: Language, video: Patches, ratio: float, min_kept: int = 0
 ) -> tuple[Language, Patches]:
     """Drop a random `ratio` of each clip's audio and video patches. Subwords are few, and all are kept."""
     if not ratio:
         return language, video
     if isinstance(language, Patches):
-        language = drop_tokens(clips, language, ratio, "audio drop")
-    return language, drop_tokens(clips, video, ratio, "video drop")
+        language = drop_tokens(clips, language, ratio, "audio drop", min_kept)
+    return language, drop_tokens(clips, video, ratio, "video drop", min_kept)
 
 
 def drop_modalities(

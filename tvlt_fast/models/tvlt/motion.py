@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tvlt_kernels as ops
 
-ORDINARY_MOTION = 0.1  # the RMS difference of frames in [-1, 1] from their mean; clips that have it stay as they are
+ORDINARY_MOTION = 0.15  # the RMS difference of frames in [-1, 1] from their mean; clips that have it stay as they are
 
 
 def magnify_motion(video: Tensor, frame_counts: Tensor, max_gain: float) -> Tensor:
@@ -24,4 +24,4 @@ def magnify_motion(video: Tensor, frame_counts: Tensor, max_gain: float) -> Tens
     motion = (frames - mean_frame).where(is_frame, 0)
     power = motion.square().mean((2, 3, 4), keepdim=True).sum(1, keepdim=True) / counts
     gain = ORDINARY_MOTION * power.clamp((ORDINARY_MOTION / max_gain) ** 2, ORDINARY_MOTION**2).rsqrt()
-    return frames.addcmul(motion, gain - 1).clamp(-1, 1)
+    return frames.addcmul(motion, gain - 1)

@@ -41,7 +41,8 @@ def export(model: Tvlt, path: str | PathLike, format: str) -> None:
     if model.config.joint_decoding and model.decoder:
         raise WeightsError(f"the {format} format has no joint decoding")
     if model.config.linear_classifier and model.classifier is not None:
-        raise WeightsError(f"the {format} format has no linear classifier; train with --no-linear-classifier")
+        flag = "--classifier-pooler" if format == "authors" else "--no-classifier-pooler"
+        raise WeightsError(f"the {format} format has no linear classifier; train with {flag} for its own head")
     path = Path(path)
     if os.path.lexists(path):
         raise WeightsError(f"{path} exists already; choose another name")

@@ -40,6 +40,8 @@ from .scheme import (
     supervised_task,
 )
 
+MIN_KEPT_PATCHES = 100  # of each modality, under patch_dropout: a short sound or a small picture has none to spare
+
 
 @dataclasses.dataclass(frozen=True)
 class ClassifySettings(ModalitySettings, LabelSettings):
@@ -289,7 +291,7 @@ def _training_logits(model: Model, settings: ClassifySettings, batch: Batch) -> 
         return classifier_logits(model, batch)
     inputs = language_of(model, batch), own_patches(model, batch)
     inputs = drop_modalities(batch.clips, *inputs, settings.modality_dropout)
-    inputs = drop_patches(batch.clips, *inputs, settings.patch_dropout)
+    inputs = drop_patches(batch.clips, *inputs, settings.patch_dropout, MIN_KEPT_PATCHES)
     return model(plan=planner_for(model, batch).summary("classify", *inputs)).float()
 
 

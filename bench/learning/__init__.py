@@ -1,0 +1,1 @@
+"""What the product learns from real data, beside plain baselines."""
