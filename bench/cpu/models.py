@@ -23,6 +23,7 @@ from torch import Tensor, nn
 import tvlt_fast
 import tvlt_kernels as ops
 from tvlt_fast.batch import ClipSettings
+from tvlt_fast.models.int8 import has_fast_bf16
 from tvlt_fast.models.merging import find_repeats
 
 from . import peers
@@ -87,8 +88,9 @@ def accelerate_contest(name: str, clips: list[Any]) -> Contest:
         model = transformers.ViTModel.from_pretrained(OTHERS[name], add_pooling_layer=False)
         examples = [clip.frames[4:5] / 127.5 - 1 for clip in clips]
     plain = LastHiddenState(model).eval()
-    contenders = {FLOAT32: plain, "int8": tvlt_fast.accelerate(copy.deepcopy(plain), precision="int8")}
-    return Contest(examples, dict(contenders), plain, lambda example: (example,))
+    accelerated = tvlt_fast.accelerate(copy.deepcopy(plain), precision="int8")
+    with_bf16_stem = torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bf16())(accelerated.forward)
+    return Contest(examples, {FLOAT32: plain, "int8": with_bf16_stem}, plain, lambda example: (example,))
 
 
 def peers_of(contest: Contest, stem: Path, threads: int) -> dict[str, Contender]:

@@ -51,10 +51,10 @@ def _room_for_sums(rows: int, columns: int) -> Tensor | None:
     count = rows * columns
     if count > KEPT_SUMS:
         return None
-    if not hasattr(_own, "sums") or len(_own.sums) < count:
+    if not hasattr(_own, "sums") or _own.sums.numel() < count:
         with torch.inference_mode(False):
             _own.sums = torch.empty(count, dtype=torch.int32, device="cpu")
-    return _own.sums[:count].view(rows, columns)
+    return _own.sums.as_strided((rows, columns), (columns, 1))
 
 
 class Norm(NamedTuple):
@@ -78,7 +78,7 @@ class Linear(NamedTuple):
 
     def __call__(self, x: ops.Quantized) -> ops.Product:
         """The result lasts until this thread's next call of any such layer."""
-        return ops.int8_linear(x, self.weight, self.bias, _room_for_sums(len(x.scales), len(self.weight.scales)))
+        return ops.int8_linear(x, self.weight, self.bias, _room_for_sums(x.scales.numel(), self.weight.scales.numel()))
 
     def times(self, factors: Tensor) -> "Linear":
         """Multiply each output by a factor, as a layer scale does."""
@@ -124,7 +124,7 @@ class Int8Block(NamedTuple):
 
     def _run(self, tokens: Tensor, packing: Packing, subset: Subset | None, qk_scale: Tensor | None) -> Tensor:
         _stream, normed = ops.add_norm_quantize(tokens, None, *self.attention_norm)
-        width = len(self.qkv.weight.scales) // 3
+        width = self.qkv.weight.scales.numel() // 3
         queries: Tensor | ops.Product
         kv: Tensor | ops.Product
         if subset is None:

@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .launch import contiguous, divide_up, is_traced
+from .launch import divide_up, is_traced
 from .registration import RegisteredOp
 
 EXTENSION = "tvlt_kernels._cpu"
@@ -43,12 +43,13 @@ class _Addresses:
     """Turns tensors into what the extension takes, and keeps any copy that it makes alive for the call."""
 
     def __init__(self) -> None:
-        self._alive: list[Tensor | None] = []
+        self._alive: list[Tensor] = []
 
     def vector(self, tensor: Tensor | None) -> int:
-        tensor = contiguous(tensor)
-        self._alive.append(tensor)
-        return 0 if tensor is None else tensor.data_ptr()
+        if tensor is None:
+            return 0
+        self._alive.append(tensor.contiguous())
+        return self._alive[-1].data_ptr()
 
     def matrix(self, values: Tensor, *vectors: Tensor | None) -> tuple[int, ...]:
         values = values if values.stride(1) == 1 else values.contiguous()

@@ -29,9 +29,13 @@ def int8_attention(
     kv_fields = checked_matrix("kv", kv, ("tokens", 2 * width))
     if not 1 <= heads <= width or width % heads:
         raise ValueError(f"a width of {width} cannot be divided among {heads} heads")
+    is_self_attention = cu_queries is cu_seqlens and q_fields[0].shape[0] == kv_fields[0].shape[0]
     cu_seqlens = checked_packing("cu_seqlens", cu_seqlens, "max_len", MAX_TOKENS, kv_fields[0])
-    check_tensor("cu_queries", cu_queries, cu_seqlens.shape, INTEGERS)
-    cu_queries = checked_packing("cu_queries", cu_queries, "max_queries", MAX_TOKENS, q_fields[0])
+    if is_self_attention:
+        cu_queries = cu_seqlens
+    else:
+        check_tensor("cu_queries", cu_queries, cu_seqlens.shape, INTEGERS)
+        cu_queries = checked_packing("cu_queries", cu_queries, "max_queries", MAX_TOKENS, q_fields[0])
     check_key_weights(key_weights, kv_fields[0])
     arguments = *q_fields, *kv_fields, heads, cu_queries, cu_seqlens, key_weights
     return run(OP, (width // heads,), CPU, torch.float32, *arguments)
