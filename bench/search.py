@@ -129,6 +129,8 @@ def recall(run: str, data: str, split: str, most: int) -> None:
         shares = [(places < depth).float().mean().item() for depth in (1, 5, 10)]
         shares.append(statistics.fmean(labels[hit] == label for hit, label in zip(order[:, 0], labels, strict=True)))
         cells = ["every pair" if length == count else str(length), *(f"{100 * share:.1f}" for share in shares)]
+        if None in labels:
+            cells[-1] = "no labels"
         print(f"| {' | '.join(cells)} |")
 
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -130,7 +129,7 @@ class Rows:
                 for failure in read.failures:
                     failures[failure.row].append(failure)
                 for clip, value in self._apply(function, read.batch):
-                    if reading.new_files and not (value < math.inf).all():  # -inf pads a row's choices
+                    if reading.new_files and not value.max().isfinite():  # only the largest, as -inf pads choices
                         path = self._manifest.segment(clip.row).video
                         failures[clip.row].append(Failure(clip.row, clip.window, path, NOT_A_NUMBER))
                     else:

@@ -57,7 +57,9 @@ def search(
     if is_index:
         if stride is not None:
             raise SettingError(f"{data} is an index, whose stride was set when it was made")
-        opened = _open_index(run, _version_of(run), os.path.abspath(os.path.expanduser(data)), **overrides)
+        folder = Path(data).expanduser().absolute()
+        version = _version_of(run), str(store.read_catalogue(folder)["settings"])  # it may have been made anew
+        opened = _open_index(run, version, folder, **overrides)
         loaded = opened.loaded
         hits = opened.search(query, top, rerank=rerank, by=by, find=find, per_file=per_file)
     elif rerank is not None or by not in (None, "sound") or find != "video":
@@ -80,7 +82,7 @@ def _inputs(run: Weights, query: Source, data: Source | None) -> Iterator[Source
 
 
 @functools.lru_cache(maxsize=1)
-def _open_index(run: Weights, _version: tuple, folder: str, **overrides: Any) -> Index:
+def _open_index(run: Weights, _version: tuple, folder: Path, **overrides: Any) -> Index:
     return Index(run, folder, **overrides)
 
 

@@ -104,18 +104,21 @@ class Index:
             raise SettingError(f"{loaded.name} was not trained on sound; give a text, a picture or a clip")
         if not os.path.isfile(query):
             raise DataError(f"{query} is not a file" + ("" if is_file else f", and {loaded.name} reads no text"))
-        either = Needs(sound=hears, frames_required=not hears)
-        needs = {None: either, "sound": SOUND_ONLY, "video": FRAMES_ONLY}[by]
-        training = dataclasses.replace(loaded.recipe.training, workers=0)
-        recipe = dataclasses.replace(loaded.recipe, training=training)
-        rows = Rows(loaded.task, recipe, open_inputs(query)[0], Ranks(loaded.device), Reading(needs=needs))
+        if hears and by != "video":
+            batch = self._central_window(query, SOUND_ONLY if by else Needs(frames=False))
+            if batch.clips[0].samples:
+                return _Query("sound", batch, self._projector.vectors(batch)["sound"][0])
+        batch = self._central_window(query, FRAMES_ONLY)
+        return _Query("video", batch, self._projector.vectors(batch)["video"][0])
+
+    def _central_window(self, file: Source, needs: Needs) -> Batch:
+        loaded = self.loaded
+        recipe = dataclasses.replace(loaded.recipe, training=dataclasses.replace(loaded.recipe.training, workers=0))
+        rows = Rows(loaded.task, recipe, open_inputs(file)[0], Ranks(loaded.device), Reading(needs=needs))
         batch = next(rows.clips(), None)
         if batch is None:
             raise DataError(": ".join(rows.skipped[0]))
-        if batch.clips[0].samples:
-            batch = dataclasses.replace(batch, frame_counts=[0])
-        kind = "sound" if batch.clips[0].samples else "video"
-        return _Query(kind, batch, self._projector.vectors(batch)[kind][0])
+        return batch
 
     def _text_query(self, text: str, by: str | None) -> _Query:
         if by is not None:
