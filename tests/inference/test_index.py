@@ -101,6 +101,13 @@ def test_a_sound_finds_a_planted_event_and_no_video_is_opened(aligned, library, 
     assert [moment["file"] for moment in as_json(*arguments, "--per-file", 1)] == ["late.mp4", "never.mp4"]
 
 
+def joint_score(model, frames, waveform):
+    """The matching logit, plus the cosine over the temperature."""
+    mel, _lengths = log_mel(waveform[None])
+    cosine = model.project(frames[None]) @ model.project(mel=mel).T
+    return (model.match(frames[None], mel) + cosine / model.recipe["temperature"]).item()
+
+
 def test_reranking_gives_the_scores_of_the_joint_model(aligned, library, whistle, tmp_path):
     scanned = tvlt_fast.search(aligned, whistle, library.with_name("videos"), 1, stride=0.5, **HERE).rows[0]
     reranked = tvlt_fast.search(aligned, whistle, library, 3, rerank=8, **HERE).rows
@@ -111,14 +118,13 @@ def test_reranking_gives_the_scores_of_the_joint_model(aligned, library, whistle
     model = tvlt_fast.Tvlt.from_pretrained(aligned)
     frames = tvlt_fast.load_clip(library.with_name("videos") / "late.mp4", reranked[0]["start"], reranked[0]["end"], 1)
     sound = tvlt_fast.media.clip.load_central_waveform(whistle, WINDOW)
-    expected = model.match(frames.frames[None], *log_mel(sound[None]))
-    assert reranked[0]["score"] == pytest.approx(expected.item(), abs=1e-2)
+    assert reranked[0]["score"] == pytest.approx(joint_score(model, frames.frames, sound), abs=1e-2)
 
     short = write_video(tmp_path / "short.mp4", 1)
     (hit,) = tvlt_fast.search(aligned, short, library, 1, by="video", find="sound", rerank=5, **HERE).rows
     sound = tvlt_fast.load_waveform(library.with_name("videos") / hit["file"], hit["start"], hit["end"])
-    expected = model.match(tvlt_fast.load_clip(short, num_frames=1).frames[None], *log_mel(sound[None]))
-    assert hit["score"] == pytest.approx(expected.item(), abs=1e-2)
+    frames = tvlt_fast.load_clip(short, num_frames=1)
+    assert hit["score"] == pytest.approx(joint_score(model, frames.frames, sound), abs=1e-2)
 
 
 @pytest.mark.parametrize(

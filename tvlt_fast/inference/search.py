@@ -53,7 +53,7 @@ def search(
     """
     is_index = store.is_index(Path(data).expanduser())
     inputs = _inputs(run, query, None if is_index else data)
-    png = picture and outputs.check_output(picture, (".png",), overwrite, inputs)
+    png = outputs.check_output(picture, (".png",), overwrite, inputs) if picture else None
     if is_index:
         if stride is not None:
             raise SettingError(f"{data} is an index, whose stride was set when it was made")

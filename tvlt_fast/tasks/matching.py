@@ -1,5 +1,6 @@
 """Whether a sound or a text belongs to some frames: TVLT's matching objective, and its use for ranking."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +14,7 @@ from ..models.merging import unmerged
 from ..models.packing import PackedTokens
 from ..models.patches import Patches
 from ..models.tvlt import Language, Planner, Tvlt
-from .alignment import project_clips
+from .alignment import AlignmentSettings, project_clips
 from .inputs import all_patches, has_language, language_of, own_patches, plan_summary, planner_for
 from .masks import drop_patches
 from .planned import PlannedObjective, PlannedPass
@@ -118,33 +119,62 @@ class MatchEvaluator(Evaluator):
 
 
 class MatchRanker:
-    """Each query and each candidate is embedded once, however many pairs it is in."""
+    """Each query and each candidate is embedded once, however many pairs it is in.
 
-    def __init__(self, model: Tvlt) -> None:
+    A pair's score is its matching logit. A model that was also trained with the contrastive loss adds that loss's
+    logit, the cosine over the temperature, as the matching head has met few hard negatives and ranks worse alone.
+    """
+
+    def __init__(self, model: Tvlt, settings: AlignmentSettings | None = None) -> None:
         self.model = model
+        self.cosine_weight = 1 / settings.temperature if settings and settings.contrastive_weight else 0.0
+        # A query's unit vector travels in so many rows after its tokens.
+        self._vector_rows = math.ceil(model.config.contrastive_width / model.config.width) if self.cosine_weight else 0
 
     def queries(self, batch: Batch) -> list[Tensor]:
-        (tokens, counts), _weights = self._tokens(language_of(self.model, batch), None)
-        return list(tokens.float().split(counts.tolist()))
+        language = language_of(self.model, batch)
+        (tokens, counts), _weights = self._tokens(language, None)
+        queries = tokens.float().split(counts.tolist())
+        if not self.cosine_weight:
+            return list(queries)
+        vectors = self._project(language, None)
+        rows = F.pad(vectors, (0, -vectors.shape[1] % tokens.shape[1])).unflatten(1, (self._vector_rows, -1))
+        return [torch.cat([query, own]) if len(query) else query for query, own in zip(queries, rows, strict=True)]
 
     def candidates(self, batch: Batch) -> list[Tensor]:
         """Frames on the host, which take a quarter of the room of their tokens."""
         return [batch.video[at, : batch.frame_counts[at]].to("cpu", copy=True) for at in range(len(batch.clips))]
 
     def relevance(self, candidate: Tensor, queries: list[Tensor], at_once: int) -> Tensor:
-        frames = ops.to_device(candidate[None], queries[0].device)
-        (video, _counts), weights = self._tokens(None, self.model.video_patches(frames))
+        patches = self.model.video_patches(ops.to_device(candidate[None], queries[0].device))
+        (video, _counts), weights = self._tokens(None, patches)
         scores = []
         for first in range(0, len(queries), at_once):
-            some = queries[first : first + at_once]
+            some = [self._own_tokens(query) for query in queries[first : first + at_once]]
             language = PackedTokens(torch.cat(some), torch.tensor([len(query) for query in some]))
             all_weights = None if weights is None else weights.repeat(len(some))
             scores.append(self._logits(language, PackedTokens.repeated(video, len(some)), all_weights))
-        return torch.cat(scores)
+        return torch.cat(scores) + self._contrastive_logits(queries, patches)
 
     def search(self, query: Tensor, batch: Batch) -> Tensor:
-        video, weights = self._tokens(None, own_patches(self.model, batch))
-        return self._logits(PackedTokens.repeated(query, len(batch.clips)), video, weights)
+        patches = own_patches(self.model, batch)
+        video, weights = self._tokens(None, patches)
+        logits = self._logits(PackedTokens.repeated(self._own_tokens(query), len(batch.clips)), video, weights)
+        return logits + self._contrastive_logits([query], patches)
+
+    def _own_tokens(self, query: Tensor) -> Tensor:
+        return query[: len(query) - self._vector_rows]
+
+    def _contrastive_logits(self, queries: list[Tensor], video: Patches) -> Tensor | float:
+        """Compare many queries with one clip, or one query with many."""
+        if not self.cosine_weight:
+            return 0.0
+        shown = self._project(None, video)
+        said = torch.stack([query[-self._vector_rows :].flatten() for query in queries])[:, : shown.shape[1]]
+        return self.cosine_weight * (said * shown).sum(1)
+
+    def _project(self, language: Language | None, video: Patches | None) -> Tensor:
+        return self.model(plan=self._planner.summary("project", language, video)).float()
 
     @property
     def _planner(self) -> Planner:

@@ -157,7 +157,7 @@ def build(model: Tvlt, settings: PretrainSettings, clips: ClipSettings) -> Task:
         raise SettingError("matching_weight and reconstruction_weight cannot both be 0")
     if not settings.matching_weight:
         return Task(model, objectives, Evaluator(), needs_of(model))
-    return Task(model, objectives, MatchEvaluator(model), needs_of(model), MatchRanker(model))
+    return Task(model, objectives, MatchEvaluator(model), needs_of(model), MatchRanker(model, settings))
 
 
 SPEC = TaskSpec(build, PretrainSettings)

@@ -28,7 +28,7 @@ class RecallEvaluator(Evaluator):
 
 
 def build(model: Tvlt, settings: AlignmentSettings, _clips: ClipSettings) -> Task:
-    ranker = MatchRanker(model)
+    ranker = MatchRanker(model, settings)
     evaluator = RecallEvaluator(ranker, MatchEvaluator(model))
     objectives: list[Objective] = [Matching(model, 1.0, True, settings.matching_drop_ratio, settings.hard_negatives)]
     if settings.contrastive_weight:
