@@ -50,7 +50,8 @@ class Validator:
         """Score the validation rows, or else some training rows. Returns None if none of those can be read."""
         if self.has_rows:
             return self.score()
-        rows = self._training.sample(FINAL_TRAINING_ROWS)
+        trained = self._recipe.training.steps * self._recipe.training.batch
+        rows = self._training.sample(min(FINAL_TRAINING_ROWS, trained))  # so that a short trial run stays short
         try:
             scores = score(self._task, self._recipe, rows, self._ranks, self._task.validate)
         except DataError:
