@@ -46,16 +46,18 @@ def logistic_regression(features: Features, train: list[Row], val: list[Row], te
     return accuracy(best, np.concatenate([x_train, x_val]), train + val, x_test, test)
 
 
+def _tower(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Dropout(0.3), nn.Linear(inputs, 128), nn.GELU(), nn.Dropout(0.3), nn.Linear(128, 32))
+
+
 class TwoTowers:
     """Two small MLPs on log-Mel statistics and pixels, trained with InfoNCE on pairs without labels."""
 
-    def __init__(self, rows: list[Row], seed: int, steps: int = 1500) -> None:
+    def __init__(self, rows: list[Row], seed: int, steps: int = 500) -> None:
         torch.manual_seed(seed)
         inputs = self._inputs(rows)
         self.scalers = [(x.mean(0), x.std(0) + 0.1 * x.std()) for x in inputs]
-        self.towers = nn.ModuleList(
-            nn.Sequential(nn.Linear(x.shape[1], 128), nn.GELU(), nn.Linear(128, 32)) for x in inputs
-        )
+        self.towers = nn.ModuleList(_tower(x.shape[1]) for x in inputs)
         optimizer = torch.optim.AdamW(self.towers.parameters(), 1e-3)
         for _ in range(steps):
             batch = torch.randperm(len(rows))[:64]
@@ -65,6 +67,7 @@ class TwoTowers:
             optimizer.zero_grad()
             (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)).backward()
             optimizer.step()
+        self.towers.eval()
 
     @torch.no_grad()
     def cosines(self, rows: list[Row]) -> Tensor:

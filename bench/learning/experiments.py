@@ -23,6 +23,7 @@ from .tables import Row, Table, same_label, write_table
 
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 HERE = {"device": "cpu", "workers": 0}  # so that this process's time is all the time
+QUIET = {"save_every": 10**6, "log_every": 10}  # with one validation, at the end
 GRID_FRAMES = {"num_frames": 4, "frame_height": 96, "frame_width": 96}
 DIGIT_FRAMES = {"num_frames": 1, "frame_height": 64, "frame_width": 64}
 WHOLE_SENTENCE = {"num_frames": 8, "window_samples": 136_000}
@@ -51,7 +52,7 @@ class Trial:
         if not timing.exists():
             files.remove(run)
             start = time.process_time()
-            tvlt_fast.train(recipe, table.path, run, seed=self.seed, save_every=10**6, **HERE | fields)
+            tvlt_fast.train(recipe, table.path, run, seed=self.seed, **HERE | QUIET | fields)
             files.write_text(timing, str(time.process_time() - start))
         self.seconds.append(float(timing.read_text()))
         return run
@@ -100,7 +101,7 @@ def linear_baseline(table_name: str, features: baselines.Features) -> Callable[[
 
 def pretrained_on_digits(trial: Trial) -> Path:
     """The table's labels are never read in pretraining."""
-    return trial.train("digits", "pretrain-fast-tiny", trial.table("av_digits"), epochs=18, **DIGIT_FRAMES)
+    return trial.train("digits", "pretrain-fast-tiny", trial.table("av_digits"), epochs=22, **DIGIT_FRAMES)
 
 
 def digits(trial: Trial) -> Scores:

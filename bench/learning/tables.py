@@ -3,9 +3,9 @@
 import csv
 import dataclasses
 import functools
+import statistics
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 import tvlt_fast
@@ -65,6 +65,4 @@ def labels_of(rows: list[Row]) -> list[str]:
 def same_label(rows: list[Row], others: Tensor) -> float:
     """Return the share of the rows whose label is that of the row which `others` names."""
     labels = labels_of(rows)
-    return (
-        torch.tensor([float(labels[other] == label) for label, other in zip(labels, others, strict=True)]).mean().item()
-    )
+    return statistics.fmean(labels[other] == label for label, other in zip(labels, others, strict=True))

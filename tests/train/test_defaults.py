@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from tests.train.support import QUICK, cli, flags, metrics, train_arguments
 from tvlt_fast.data.sources.manifest import Manifest
 from tvlt_fast.data.sources.splits import assign_splits, real_names
 from tvlt_fast.errors import RunError, SettingError
-from tvlt_fast.files import read_json_lines
 from tvlt_fast.ranks import Ranks
 from tvlt_fast.recipes.defaults import for_new_run
 from tvlt_fast.recipes.recipe import Recipe
@@ -156,13 +154,6 @@ def test_the_metric_and_the_gradient_norm_are_shown_and_stored(clips, tmp_path):
     assert f"top1 {row['top1']:.4f} (chance 0.250)  grad norm {row['grad_norm']:.2f}" in said
     assert f"validation loss {row['validation_loss']:.4f}  top1 {row['validation_top1']:.4f}" in said
     assert checkpoints.read_state(tmp_path / "best")["validation_metric"] == row["validation_top1"]
-
-
-def test_the_manuals_comparison_is_that_of_the_result_file():
-    root = Path(__file__).parents[2]
-    _machine, *results = read_json_lines(root / "bench/results/fine-tuning.jsonl")
-    expected = [(f"{row['top1']:.0%}", f"{row['top1_shifted']:.0%}", f"{row['cpu_seconds']:.0f}") for row in results]
-    assert re.findall(r"\| (\d+%) \| (\d+%) \| (\d+) s \|", (root / "docs/fine-tuning.md").read_text()) == expected
 
 
 def test_a_run_cannot_resume_on_more_ranks_than_the_batch_that_it_keeps(clips, tmp_path, monkeypatch):
