@@ -63,7 +63,7 @@ def infer(run, clips):
     seen = {"Predictor": later_call(lambda: predictor(clip.frames, clip.waveform))}
     inference_labels = set(ops.backend_choices())
 
-    layer = nn.TransformerEncoderLayer(64, 2, 256, 0.1, "gelu", batch_first=True, norm_first=True)
+    layer = nn.TransformerEncoderLayer(64, 2, 256, 0.0, "gelu", batch_first=True, norm_first=True)
     model = tvlt_fast.accelerate(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).cuda())
     tokens = torch.zeros(3, 21, 64, device="cuda")
 
@@ -90,3 +90,21 @@ def test_inference_runs_checked_kernels_and_tries_no_backward(clips, tmp_path, s
     assert seen["in all"].faults_in_capture == 0
     assert seen["accelerate"].triton_launches > 0
     assert seen["accelerate"].synchronisations == 0
+
+
+def compile_a_first_use():
+    def normed(x):
+        return ops.add_layer_norm(x, None, None, vector, vector)[1]
+
+    vector = torch.ones(32, device="cuda")
+    x = torch.ones(4, 32, device="cuda", requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        out = torch.compile(normed, fullgraph=True, backend="aot_eager")(x)
+    out.sum().backward()
+    return ops.backend_choices(), os.getpid()
+
+
+def test_a_first_use_under_torch_compile_has_its_trial(tmp_path):
+    choices, process = null_gpu.call(compile_a_first_use, TORCH_HOME=tmp_path, NULL_GPU_KERNEL_LOG=tmp_path / "kernels")
+    assert [("inference" in label, choice.backend) for label, choice in choices.items()] == [(False, "triton")]
+    assert null_gpu.unchecked_binaries(tmp_path / "kernels", process) == set()

@@ -24,7 +24,7 @@ def fused_candidates(variant: Variant, architecture: int) -> Candidates:
         # Two programs a processor, so that one's epilogue runs behind the other's product.
         paired = [(128, 128, 64, 4, 1, 0, 4, 3), (128, 128, 64, 2, 1, 2, 4, 2), (128, 128, 64, 4, 1, 2, 4, 3)]
         forward = [*wide, *paired, (128, 128, 64, 2, 1, 0, 8, 3)]
-        backward = [*paired[:2], wide[0], (128, 128, 64, 4, 1, 0, 8, 3)]
+        backward = [paired[0], wide[0], (128, 128, 64, 4, 1, 0, 8, 3)]
     else:
         forward = [(128, 128, 32, 2, 0, 0, 4, 3), (128, 128, 64, 2, 0, 0, 8, 3), (128, 128, 32, 2, 0, 0, 4, 4)]
         backward = [(128, 128, 32, 4, 0, 0, 4, 3), (128, 256, 32, 4, 0, 0, 8, 3), (64, 128, 32, 2, 0, 0, 4, 4)]
