@@ -1,5 +1,6 @@
 """Flags made from recipe fields."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -78,15 +79,18 @@ def _shown_value(recipe: Recipe, field: dataclasses.Field) -> str:
 def recipe_options(*names: str) -> Callable[[Any], Any]:
     """Add a flag for each named recipe field, or for all. One that is not given is None."""
     fields: dict[str, dataclasses.Field] = {}
+    choices: dict[str, list[str]] = collections.defaultdict(list)  # of all tasks; the chosen one then checks its own
     for task_name, task in TASKS.items():
         for model in (*task.models, *(MODELS.keys() - BUILT_IN_MODELS)):
-            fields = fields_of(task_name, model) | fields
+            for name, field in fields_of(task_name, model).items():
+                fields.setdefault(name, field)
+                choices[name] += [choice for choice in field.metadata["choices"] if choice not in choices[name]]
 
     def add(command: Any) -> Any:
         for name in reversed(names or list(fields)):
             field = fields[name]
             flag = name.replace("_", "-")
-            kind = click.Choice(field.metadata["choices"]) if field.metadata["choices"] else type(field.default)
+            kind = click.Choice(choices[name]) if choices[name] else type(field.default)
             declaration = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
             command = click.option(
                 declaration, name, cls=_FieldOption, type=kind, default=None, help=field.metadata["help"]
