@@ -1,4 +1,4 @@
-"""TVLT's weights in the authors' format and in Hugging Face's."""
+"""TVLT's weights in the authors' format, in Hugging Face's and in ONNX."""
 
 import collections
 import dataclasses
@@ -17,9 +17,9 @@ from ... import files
 from ...errors import WeightsError
 from ..patches import FRAME_SIZE, VIDEO_PATCH
 from ..tvlt import Tvlt, TvltConfig
-from . import formats, names, storage
+from . import formats, names, onnx_graph, storage
 
-FORMATS = ("authors", "hugging-face")
+FORMATS = ("authors", "hugging-face", "onnx")
 PROCESSOR_FILE = "processor_config.json"  # preprocessor_config.json has one patch_size for both picture and sound
 # Recipe fields that an export leaves out: paths on this machine, and what needs the contrastive head.
 LEFT_OUT = ("init", "labels_file", "contrastive_weight", "contrastive_width", "hard_negatives")
@@ -33,19 +33,33 @@ logger = logging.getLogger("tvlt_fast")
 
 
 def export(model: Tvlt, path: str | PathLike, format: str) -> None:
-    """Write a new file for the authors' code, or a new folder for transformers 4.57."""
+    """Write a new file for ONNX Runtime or for the authors' code, or a new folder for transformers 4.57."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
     if not isinstance(model, Tvlt):
         raise WeightsError(f"the {format} format holds a Tvlt, and this is a {type(model).__name__}")
+    path = Path(path)
+    if os.path.lexists(path):
+        raise WeightsError(f"{path} exists already; choose another name")
+    if format == "onnx":
+        _write_onnx(model, path)
+    else:
+        _write_weights(model, path, format)
+
+
+def _write_onnx(model: Tvlt, path: Path) -> None:
+    with files.reporting(path, kind=WeightsError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.atomically(path) as partial, partial.open("wb") as file:  # opened first, as tracing is slow
+            file.write(onnx_graph.to_onnx(model))
+
+
+def _write_weights(model: Tvlt, path: Path, format: str) -> None:
     if model.config.joint_decoding and model.decoder:
         raise WeightsError(f"the {format} format has no joint decoding")
     if model.config.linear_classifier and model.classifier is not None:
         flag = "--classifier-pooler" if format == "authors" else "--no-classifier-pooler"
         raise WeightsError(f"the {format} format has no linear classifier; train with {flag} for its own head")
-    path = Path(path)
-    if os.path.lexists(path):
-        raise WeightsError(f"{path} exists already; choose another name")
     frame_size = [model.recipe.get(side, FRAME_SIZE) for side in ("frame_height", "frame_width")]
     if frame_size != [FRAME_SIZE, FRAME_SIZE]:
         raise WeightsError(f"the {format} format takes frames of {FRAME_SIZE} pixels, not of {frame_size}")

@@ -29,6 +29,7 @@ CHECKPOINTS = "checkpoints"
 TOKENIZER_FILE = "tokenizer.json"
 INDEX_SUFFIX = ".index.json"  # of a file that lists the parts into which large weights are split
 FOLDER_TENSOR_FILES = tuple(name + end for name in (TENSOR_FILE, "pytorch_model.bin") for end in ("", INDEX_SUFFIX))
+PATH_FIELDS = ("init", "labels_file", "web_text", "tokenizer", "word_vectors")  # the settings that may name a file
 
 logger = logging.getLogger("tvlt_fast")
 
@@ -81,6 +82,11 @@ def write(folder: str | PathLike, document: dict[str, Any], tensors: dict[str, T
         files.write_text(folder / TOKENIZER_FILE, tokenizer)
     document = {"format": "tvlt-fast", "format_version": FORMAT_VERSION, **document}
     files.write_text(folder / CONFIG_FILE, json.dumps(document, indent=2) + "\n")
+
+
+def without_paths(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return a recipe that is fit to publish. Weights that are trained need none of the files that it named."""
+    return {name: value for name, value in recipe.items() if name not in PATH_FIELDS}
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
