@@ -25,6 +25,7 @@ from .media.clip import Clip as Clip
 from .media.clip import load_clip as load_clip
 from .media.clip import load_waveform as load_waveform
 from .models.base import Model as Model
+from .models.other_trainers import ConfigWriter as ConfigWriter
 from .models.tvlt import Features as Features
 from .models.tvlt import Tvlt as Tvlt
 from .models.tvlt import TvltConfig as TvltConfig

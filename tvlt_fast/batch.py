@@ -47,7 +47,7 @@ class Needs:
 SOUND = Needs()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass  # not frozen, like `Batch`
 class ClipInfo:
     row: int  # in the manifest
     seed: int  # of the task's own random choices for this clip
@@ -74,7 +74,7 @@ class ClipInfo:
         return found
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass  # not frozen, as Lightning assigns every field of its own copy when it casts a batch
 class Batch:
     clips: list[ClipInfo]
     video: Tensor  # uint8 [clips, frames, 3, height, width], then up to two partners from the neighbouring batches
@@ -83,6 +83,15 @@ class Batch:
     skipped: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unreadable files, and why
     num_frames: int = 1  # that were asked for; a batch of images has only one
     repeats: Tensor | None = None  # for merging patches: `find_repeats` of `video`, which stays on the host
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "waveforms" and name in vars(self):
+            # Lightning's bf16-true casts every float tensor. Rounding the sound would add noise at about -55 dB,
+            # well within the log-Mel's 80 dB, so it stays as it is.
+            if value.dtype in (torch.bfloat16, torch.float16):
+                return
+            vars(self).pop("_mel", None)
+        super().__setattr__(name, value)
 
     def pin_memory(self) -> Self:
         return dataclasses.replace(self, video=self.video.pin_memory(), waveforms=self.waveforms.pin_memory())

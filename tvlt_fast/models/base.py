@@ -3,20 +3,25 @@
 import abc
 import dataclasses
 import functools
+import json
 import os
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from .. import files
 from ..batch import ClipSettings
 from ..errors import SettingError, WeightsError
 from ..settings import Settings, setting
 from . import heads
+from .other_trainers import tolerate_use_cache
 from .tokenizer import Tokenizer
 from .transformer import Transformer
-from .weights import storage
+from .weights import hub, model_card, storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,13 @@ class StackConfig(Settings):
         super().__post_init__()
         if self.width % self.heads:
             raise SettingError("width must be a multiple of heads")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields. The loggers of transformers' `Trainer` call this, or `to_json_string`."""
+        return dataclasses.asdict(self)
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +73,11 @@ class Model(nn.Module, abc.ABC):
     labels: Sequence[str] = ()  # the names of the classifier's outputs, where they are known
     new_parameters: Sequence[str] = ()  # those that the weights it started from lacked, which layer decay spares
     _stored_tokenizer: str | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "config_class" in vars(cls):
+            tolerate_use_cache(cls.config_class)
 
     def __init__(self) -> None:
         super().__init__()
@@ -112,17 +129,72 @@ class Model(nn.Module, abc.ABC):
             model._stored_tokenizer = stored.tokenizer
         return model.eval()
 
-    def save_pretrained(self, folder: str | PathLike, **extras: Any) -> None:
-        """Write model.safetensors and config.json into `folder`, which must hold neither.
+    def save_pretrained(
+        self, folder: str | PathLike, *, scores: Mapping[str, float] | None = None, card: bool = True, **extras: Any
+    ) -> None:
+        """Write model.safetensors and config.json into `folder`, which must hold neither, and a model card.
 
-        config.json gets the configuration, the labels, the recipe and any `extras`.
+        config.json gets the configuration, the labels, the recipe and any `extras`. The card is README.md, unless
+        there is one already. It shows `scores`, or else a run's validation scores if its model is unchanged.
         """
+        document = self._document() | extras
+        storage.write(folder, document, self.state_dict(), self._tokenizer_text())
+        if card and not os.path.lexists(Path(folder, model_card.CARD_FILE)):
+            self._write_card(Path(folder), document, scores, "PATH/TO/THIS/FOLDER")
+
+    def save_config(self, folder: str | PathLike) -> None:
+        """Write config.json beside a state dict that other code has saved, so that `from_pretrained` can load it."""
+        storage.write_config(Path(folder), self._document(), self._tokenizer_text())
+
+    def push_to_hub(
+        self,
+        repository: str,
+        *,
+        private: bool = True,
+        token: str | None = None,
+        scores: Mapping[str, float] | None = None,
+    ) -> str:
+        """Upload what `save_pretrained` writes, less any local paths, to the Hugging Face hub. Return the commit's URL.
+
+        `repository` is OWNER/NAME. It is created if it does not exist, and only then does `private` apply.
+        """
+        hub.check_repository_name(repository)
+        storage.check_finite(dict(self.named_parameters()), "this model")
+        document = self._document()
+        document["recipe"] = storage.without_paths(self.recipe)
+        for name in storage.PATH_FIELDS:  # the tokenizer itself is uploaded, and word vectors are among the weights
+            if name in document["config"]:
+                document["config"][name] = os.path.basename(document["config"][name].rstrip("/"))
+        with tempfile.TemporaryDirectory() as folder:
+            storage.write(folder, document, self.state_dict(), self._tokenizer_text())
+            self._write_card(Path(folder), document, scores, repository)
+            return hub.upload(Path(folder), repository, private, token)
+
+    def _document(self) -> dict[str, Any]:
         document = {"model": self.name, "config": dataclasses.asdict(self.config), "labels": list(self.labels)}
         if self.recipe:
             document["recipe"] = self.recipe
         if self.new_parameters:
             document["new_parameters"] = list(self.new_parameters)
-        storage.write(folder, document | extras, self.state_dict(), self.tokenizer.stored if self.has_words else None)
+        return document
+
+    def _tokenizer_text(self) -> str | None:
+        return self.tokenizer.stored if self.has_words else None
+
+    def _write_card(
+        self, folder: Path, document: dict[str, Any], scores: Mapping[str, float] | None, source: str
+    ) -> None:
+        shown = model_card.CardScores(scores, "As reported by whoever saved the model.") if scores else None
+        if scores is None and self.origin and self._has_settings_of(self.origin.document):
+            shown = model_card.validation_scores(Path(self.origin.path), folder / storage.TENSOR_FILE)
+        parameters = sum(parameter.numel() for parameter in self.parameters())
+        files.write_text(folder / model_card.CARD_FILE, model_card.card_text(document, parameters, shown, source))
+
+    def _has_settings_of(self, stored: dict[str, Any]) -> bool:
+        if "config" not in stored:  # someone else's format
+            return False
+        is_same_config = self.config == self.config_class(**stored["config"])
+        return is_same_config and list(self.labels) == stored.get("labels", []) and self.recipe == stored.get("recipe")
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """Return the classifier's logits if there is one, else the states from `embed`, whose arguments it takes."""

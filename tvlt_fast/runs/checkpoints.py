@@ -31,7 +31,7 @@ def save(run: Path, model: Any, recipe: dict[str, Any], optimizer: dict[str, Ten
     folder = folder_of(run, state["step"])
     folder.parent.mkdir(exist_ok=True)
     with files.atomically(folder) as partial:
-        model.save_pretrained(partial, recipe=recipe)
+        model.save_pretrained(partial, card=False, recipe=recipe)
         storage.save_tensors(optimizer, partial / OPTIMIZER_FILE)
         crc32 = {path.name: checksums.crc32(path) for path in sorted(partial.iterdir())}
         write_state(partial, {"format_version": storage.FORMAT_VERSION, **state, "crc32": crc32})

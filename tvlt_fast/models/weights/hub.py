@@ -1,4 +1,4 @@
-"""Weights on the Hugging Face hub: how they are named, and fetching just the files that are needed."""
+"""Weights on the Hugging Face hub: how they are named, fetching just the files that are needed, and uploading."""
 
 import dataclasses
 import logging
@@ -58,3 +58,21 @@ def address_of(name: str, revision: str | None = None) -> Address:
     if named and revision and named != revision:
         raise WeightsError(f"{name} names revision {named}, and the argument {revision}")
     return Address(repository, named or revision, found["file"] and urllib.parse.unquote(found["file"]))
+
+
+def check_repository_name(name: str) -> None:
+    if not re.fullmatch(_REPOSITORY, name):
+        raise WeightsError(f"a repository on Hugging Face is named OWNER/NAME, not {name!r}")
+
+
+def upload(folder: Path, repository: str, private: bool, token: str | None) -> str:
+    """Upload a folder's files as one commit, and return its URL."""
+    import huggingface_hub
+
+    api = huggingface_hub.HfApi(token=token)
+    try:
+        api.create_repo(repository, private=private, exist_ok=True)
+        return api.upload_folder(repo_id=repository, folder_path=folder, commit_message="Upload the model").commit_url
+    except Exception as error:  # as in `Address.fetch`
+        advice = "It takes a token that may write there; `hf auth login` stores one"
+        raise WeightsError(f"cannot upload to {repository} on Hugging Face: {error}. {advice}") from error

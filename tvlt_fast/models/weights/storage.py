@@ -27,6 +27,7 @@ TENSOR_FILE = "model.safetensors"
 RECIPE_KEY = "tvlt_fast_recipe"  # in the settings of an export
 CHECKPOINTS = "checkpoints"
 TOKENIZER_FILE = "tokenizer.json"
+TRAINER_FILE = "training_args.bin"  # which transformers' Trainer writes
 INDEX_SUFFIX = ".index.json"  # of a file that lists the parts into which large weights are split
 FOLDER_TENSOR_FILES = tuple(name + end for name in (TENSOR_FILE, "pytorch_model.bin") for end in ("", INDEX_SUFFIX))
 PATH_FIELDS = ("init", "labels_file", "web_text", "tokenizer", "word_vectors")  # the settings that may name a file
@@ -78,6 +79,10 @@ def write(folder: str | PathLike, document: dict[str, Any], tensors: dict[str, T
     folder.mkdir(parents=True, exist_ok=True)
     with files.atomically(folder / TENSOR_FILE) as partial:
         save_tensors(tensors, partial)
+    write_config(folder, document, tokenizer)
+
+
+def write_config(folder: Path, document: dict[str, Any], tokenizer: str | None) -> None:
     if tokenizer:
         files.write_text(folder / TOKENIZER_FILE, tokenizer)
     document = {"format": "tvlt-fast", "format_version": FORMAT_VERSION, **document}
@@ -197,6 +202,11 @@ def _locate(source: str | PathLike, revision: str | None) -> Path:
         for name in FOLDER_TENSOR_FILES:
             if (folder / name).exists() and (folder / CONFIG_FILE).exists():
                 return folder / name
+    if (path / TRAINER_FILE).exists():
+        raise WeightsError(
+            f"{source} was saved by transformers' Trainer, without {CONFIG_FILE}. Build the same model and call its "
+            "save_config on this folder; in future, pass processing_class=tvlt_fast.ConfigWriter(model) to Trainer"
+        )
     raise WeightsError(f"{source} holds neither {TENSOR_FILE} with {CONFIG_FILE} nor a checkpoint")
 
 
