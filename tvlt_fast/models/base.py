@@ -92,7 +92,8 @@ class Model(nn.Module, abc.ABC):
 
     @classmethod
     def _built(cls, labels: Sequence[str], config: dict[str, Any]) -> Self:
-        model = cls(cls.config_class(**config | ({"outputs": len(labels)} if labels else {})))
+        settings = cls.config_class(**config | ({"outputs": len(labels)} if labels else {}))
+        model = cls(settings)  # type: ignore[call-arg]  # a subclass takes its configuration
         model.labels = list(labels)
         return model
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,6 +91,7 @@ def _activation_of(model: Tvlt) -> str:
 
 def to_onnx(model: Tvlt) -> bytes:
     """Return the graph, once ONNX Runtime has given the model's own logits with it."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # an export sends nothing anywhere; read on import
     try:
         import onnxruntime
         import onnxscript  # noqa: F401 (torch's exporter needs it)
