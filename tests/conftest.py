@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports to its makers
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it must precede that import
     from tests.kernels import interpreter
