@@ -13,6 +13,8 @@ from .errors import TvltError as TvltError
 from .errors import WeightsError as WeightsError
 from .inference.embed import embed as embed
 from .inference.evaluate import evaluate as evaluate
+from .inference.explain import explain as explain
+from .inference.heat_map import draw_explanation as draw_explanation
 from .inference.library.build import index as index
 from .inference.library.query import Index as Index
 from .inference.pictures import draw_confusion as draw_confusion

@@ -23,6 +23,8 @@ from .printing import RowPrinter, warn_skipped
 @windows_option
 @window_options
 @click.option("--timeline", metavar="PNG", help="also draw the windows' answers over time; implies --windows")
+@click.option("--explain", metavar="PNG", help="also draw what the answer for one file rests on, as heat")
+@click.option("--explain-label", metavar="LABEL", help="the class to explain; by default the likeliest")
 @click.option("--out", metavar="FILE", help="write the rows to a .jsonl file; repeat the command to resume")
 @overwrite_option
 @json_option
@@ -33,6 +35,11 @@ def command(
     """RUN's answer for each of FILES: videos, images, folders or manifests. Exits with 1 if any is unreadable."""
     if flags["out"] and (timeline or as_json):
         raise click.UsageError("--out takes all the rows, so it goes with neither --timeline nor --json")
+    heat_picture, label = flags.pop("explain"), flags.pop("explain_label")
+    if heat_picture:
+        _explain(run, files, heat_picture, label, flags)
+    elif label is not None:
+        raise click.UsageError("--explain-label needs --explain")
     picture = timeline and outputs.check_output(timeline, (".png",), flags["overwrite"], input_files(run, files))
     if picture:
         from ..inference import pictures  # matplotlib is slow to import
@@ -53,3 +60,14 @@ def command(
     if picture and drawn:
         pictures.save_figure(pictures.draw_timeline(drawn), picture, flags["overwrite"])
     sys.exit(1 if results.skipped else 0)
+
+
+def _explain(run: str, files: tuple[str, ...], out: str, label: str | None, flags: dict[str, Any]) -> None:
+    if len(files) > 1:
+        raise click.UsageError(f"--explain takes one file, not {len(files)}")
+    from ..inference import explain, heat_map, pictures
+
+    path = outputs.check_output(out, (".png",), flags["overwrite"], input_files(run, files))
+    options = {name: value for name, value in flags.items() if name not in ("choices", "stride", "out", "overwrite")}
+    explanation = explain.explain(run, files[0], label=label, **overrides_of(options))
+    pictures.save_figure(heat_map.draw_explanation(explanation), path, flags["overwrite"])

@@ -39,7 +39,7 @@ def draw_hits(rows: Sequence[Record], frames: Sequence[Tensor | None]) -> Figure
     columns = min(len(rows), HITS_IN_A_ROW)
     lines = math.ceil(len(rows) / columns)
     figure = Figure((2.5 * columns, 2.4 * lines), layout="constrained")
-    names = [_shortened(row["file"], 28) for row in rows]
+    names = [shortened(row["file"], 28) for row in rows]
     lettering = Lettering(names)
     for place, (row, name, frame) in enumerate(zip(rows, names, frames, strict=False), 1):
         axes = figure.add_subplot(lines, columns, place, xticks=[], yticks=[])
@@ -48,7 +48,7 @@ def draw_hits(rows: Sequence[Record], frames: Sequence[Tensor | None]) -> Figure
         else:
             axes.imshow(frame.permute(1, 2, 0).numpy())
         score = "no score" if row["score"] is None else f"score {row['score']:.3f}"
-        caption = f"{place}. {lettering.shown(name)}\n{_clock(row['start'])} to {_clock(row['end'])}, {score}"
+        caption = f"{place}. {lettering.shown(name)}\n{clock(row['start'])} to {clock(row['end'])}, {score}"
         axes.set_xlabel(caption, fontsize="small", **lettering.style)
     return figure
 
@@ -66,8 +66,8 @@ def draw_timeline(rows: Sequence[Record]) -> Figure:
     heights = [0.8 + 0.3 * len(lanes) for lanes in panels.values()]  # inches
     figure = Figure((9, sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
-    titles = [_shortened(file, 2 * MAX_NAME) for file in panels]
-    lettering = Lettering([*titles, *(_shortened(name) for lanes in panels.values() for name in lanes)])
+    titles = [shortened(file, 2 * MAX_NAME) for file in panels]
+    lettering = Lettering([*titles, *(shortened(name) for lanes in panels.values() for name in lanes)])
     for axes, title, (file, lanes) in zip(grid[:, 0], titles, panels.items(), strict=True):
         _draw_lanes(axes, by_file[file], lanes, lettering)
         axes.set_title(lettering.shown(title), loc="left", fontsize="medium", **lettering.style)
@@ -107,7 +107,7 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray],
         low = min(values.min(), 0)
         high = max(values.max(), 1)
         extent = "" if (low, high) == (0, 1) else f" ({low:.1f} to {high:.1f})"
-        names.append(lettering.shown(_shortened(name)) + extent)
+        names.append(lettering.shown(shortened(name)) + extent)
         zero = lane + 0.5 + 0.9 * low / (high - low)  # the axis points down
         tops = np.full(len(edges) - 1, zero)  # between one window and the next there is nothing
         tops[::2] -= 0.9 * values[order] / (high - low)
@@ -117,7 +117,7 @@ def _draw_lanes(axes: Axes, windows: list[Record], lanes: dict[str, np.ndarray],
     axes.set(xlim=(edges[0], edges[-1]), ylim=(len(lanes) - 0.5, -0.5))
     step = next((step for step in TICK_SECONDS if edges[-1] - edges[0] <= 10 * step), TICK_SECONDS[-1])
     axes.xaxis.set_major_locator(MultipleLocator(step))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _place: _clock(seconds)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _place: clock(seconds)))
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -131,14 +131,14 @@ def _shown_spans(windows: list[Record]) -> np.ndarray:
     return spans
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds, 2), 60)
     hours, minutes = divmod(int(minutes), 60)
     text = f"{seconds:05.2f}".rstrip("0").rstrip(".")
     return f"{hours}:{minutes:02}:{text}" if hours else f"{minutes}:{text}"
 
 
-def _shortened(name: str, limit: int = MAX_NAME) -> str:
+def shortened(name: str, limit: int = MAX_NAME) -> str:
     name = " ".join(name.split()).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"
 
@@ -163,8 +163,8 @@ def draw_confusion(scores: Scores) -> Figure:
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(labels) <= MAX_NAMED_CLASSES:
-        lettering = Lettering(map(_shortened, labels))
-        names = [lettering.shown(_shortened(label)) for label in labels]
+        lettering = Lettering(map(shortened, labels))
+        names = [lettering.shown(shortened(label)) for label in labels]
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", **lettering.style)
         axes.set_yticks(range(len(names)), names, **lettering.style)
     if len(labels) <= MAX_COUNTED_CLASSES:

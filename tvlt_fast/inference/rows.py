@@ -167,7 +167,7 @@ class Rows:
         if failures:  # not scored on the rest, which may lack what its label is about
             self.failures[row] = [(failures[0].path, failures[0].reason)]
             return []
-        return [_mean_by_duration(values)]
+        return [mean_by_duration(values)]
 
     def _when(self, failure: Failure) -> str:
         if failure.window is None:
@@ -176,7 +176,7 @@ class Rows:
         return f"from {start:.2f} to {end:.2f} s, "
 
 
-def _mean_by_duration(windows: list[tuple[ClipInfo, Tensor]]) -> tuple[ClipInfo, Tensor]:
+def mean_by_duration(windows: list[tuple[ClipInfo, Tensor]]) -> tuple[ClipInfo, Tensor]:
     """Average a row's windows, which are in order of time, into one that spans them all."""
     if len(windows) == 1:
         return windows[0]
