@@ -98,7 +98,8 @@ def speed(run: str, data: str, query: str) -> None:
             "index, --rerank 20": lambda: tvlt_fast.search(model, query, folder, rerank=20, **IN_PROCESS),
         }
         times = processor_seconds(contenders, 5)
-    times |= processor_seconds({"no index": lambda: tvlt_fast.search(model, query, data, **IN_PROCESS)}, 1)
+    joint_only = IN_PROCESS | {"contrastive_weight": 0, "hard_negatives": 0}  # one pass a window, the least it can take
+    times |= processor_seconds({"no index": lambda: tvlt_fast.search(model, query, data, **joint_only)}, 1)
     for contender, seconds in times.items():
         print(f"{contender}: {1e3 * seconds:.1f} ms, {times['no index'] / seconds:.0f}x")
 

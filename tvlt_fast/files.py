@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from .errors import TvltError
 
@@ -88,12 +88,17 @@ def flush(path: Path) -> None:
 def exclusively(folder: Path, activity: str) -> Iterator[None]:
     """Create `folder` and keep other processes out of it."""
     folder.mkdir(parents=True, exist_ok=True)
-    # lockf, unlike flock, is not inherited: workers that outlive a killed parent do not keep the folder locked.
     with (folder / ".lock").open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise TvltError(f"another process is already {activity} in {folder}") from error
-        except OSError as error:  # some cluster file systems are mounted without locks
-            logging.getLogger("tvlt_fast").warning("%s cannot be locked against a second process: %s", folder, error)
+        lock(file, f"{activity} in {folder}")
         yield
+
+
+def lock(file: IO, activity: str) -> None:
+    """Lock an open file until it is closed, or raise if another process has."""
+    try:
+        # lockf, unlike flock, is not inherited: workers that outlive a killed parent do not keep it locked.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise TvltError(f"another process is already {activity}") from error
+    except OSError as error:  # some cluster file systems are mounted without locks
+        logging.getLogger("tvlt_fast").warning("%s cannot be locked against a second process: %s", file.name, error)

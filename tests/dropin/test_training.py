@@ -25,6 +25,7 @@ from tests.dropin.support import (
     vit,
     whisper,
 )
+from tests.models.support import call_on_two_ranks
 from tvlt_fast import accelerate, accelerated_modules, restore
 
 
@@ -188,4 +189,4 @@ def check_sharding(rank, world_size, store):
 
 def test_fsdp_in_either_order_on_two_processes(tmp_path):
     pytest.importorskip("transformers", reason="transformers is not installed")
-    torch.multiprocessing.spawn(check_sharding, (2, tmp_path / "group"), nprocs=2)
+    call_on_two_ranks(check_sharding, 2, tmp_path / "group")

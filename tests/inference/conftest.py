@@ -7,7 +7,8 @@ from tests.tasks.support import train
 @pytest.fixture(scope="session")
 def classifier(clips, tmp_path_factory):
     """A run that has learnt the demo's colours."""
-    return train("classify-tiny", clips, tmp_path_factory.mktemp("classifier"), steps=20, batch=8)
+    unregularised = {"label_smoothing": 0, "modality_dropout": 0, "motion_gain": 1}
+    return train("classify-tiny", clips, tmp_path_factory.mktemp("classifier"), steps=25, batch=8, **unregularised)
 
 
 @pytest.fixture(scope="session")

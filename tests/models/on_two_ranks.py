@@ -1,4 +1,4 @@
-"""Run by test_wrapping.py under torchrun. The second rank's clips have no sound, so it has no pair to match."""
+"""Run by test_wrapping.py on two ranks. The second rank's clips have no sound, so it has no pair to match."""
 
 import copy
 
@@ -43,18 +43,17 @@ def check(name, wrap, loss, **config):
     for (path, param), expected in zip(model.named_parameters(), alone.parameters(), strict=True):
         gradient = param.grad.full_tensor() if isinstance(param.grad, DTensor) else param.grad
         torch.testing.assert_close(gradient, expected.grad, atol=1e-5, rtol=1e-3, msg=f"{name}: {path}")
-    if dist.get_rank() == 0:
-        print(name)
 
 
 def with_unused_heads(model):
     return DistributedDataParallel(model, find_unused_parameters=True)
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+def check_all(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     check("ddp", DistributedDataParallel, pretraining_loss)
     check("fsdp", sharded, pretraining_loss)
     check("ddp-classifier", with_unused_heads, classifier_loss, outputs=3)
     check("fsdp-classifier", sharded, classifier_loss, outputs=3)
     dist.destroy_process_group()
+    store.with_name(f"done-{rank}").touch()

@@ -1,4 +1,5 @@
 import csv
+import multiprocessing
 from pathlib import Path
 
 import torch
@@ -8,6 +9,14 @@ from tvlt_fast.models.tvlt import MaskedInputs, Planner
 
 KEYS = Path(__file__).with_name("released_keys.tsv")
 SMALL = {"width": 64, "depth": 2, "heads": 1, "decoder_width": 32, "decoder_depth": 2, "decoder_heads": 1}
+
+
+def call_on_two_ranks(function, *arguments):
+    """Call `function(rank, *arguments)` in two processes from the fork server, which has imported torch already."""
+    from tests.train.support import PRELOADED  # the kernel tests run without the media libraries
+
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    torch.multiprocessing.start_processes(function, arguments, nprocs=2, start_method="forkserver")
 
 
 def as_released(tensors):

@@ -9,9 +9,9 @@ from torch import nn
 
 import tvlt_kernels as ops
 from tests.dropin.support import stirred
-from tests.models.support import SMALL, random_clips
+from tests.models import on_two_ranks
+from tests.models.support import SMALL, call_on_two_ranks, random_clips
 from tests.tasks.support import CPU, clips_of, task_of
-from tests.train.support import finish, start
 from tvlt_fast import Tvlt, TvltConfig
 from tvlt_fast.training.synthetic import full_batch
 
@@ -124,9 +124,9 @@ def test_lora_trains_every_adapter_and_merges():
     torch.testing.assert_close(merged(*clips), after, atol=1e-4, rtol=1e-4)
 
 
-def test_ddp_and_fsdp_give_the_mean_of_the_ranks_gradients():
-    out, _messages = finish(start([], ranks=2, program=("-m", "tests.models.on_two_ranks")))
-    assert sorted(out.split()) == ["ddp", "ddp-classifier", "fsdp", "fsdp-classifier"]
+def test_ddp_and_fsdp_give_the_mean_of_the_ranks_gradients(tmp_path):
+    call_on_two_ranks(on_two_ranks.check_all, tmp_path / "group")
+    assert len(list(tmp_path.glob("done-*"))) == 2
 
 
 def test_a_head_may_have_no_float_weights():

@@ -5,7 +5,6 @@ there, they are put in the order of the inputs, in OUT's own format.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -52,9 +51,8 @@ def write_results(job: Job, options: Any, out: Path, overwrite: bool) -> Results
     reading = job.reading
     job_key = digest([job.loaded.identity, reading.each_window, reading.stride, reading.needs, options])
     keys = [_input_key(job, manifest, row) for manifest in job.manifests for row in range(len(manifest))]
-    with files.reporting(partial):
-        file = partial.open("a+b")
-    with contextlib.closing(_PartialFile(partial, file, job_key)) as rows:
+    with _opened(partial) as file:
+        rows = _PartialFile(partial, file, job_key)
         spans = rows.resume(keys, overwrite)
 
         def take(finished: list[Finished]) -> None:
@@ -79,6 +77,26 @@ def write_results(job: Job, options: Any, out: Path, overwrite: bool) -> Results
     return Results([], skipped, out if count else None)
 
 
+@contextlib.contextmanager
+def _opened(partial: Path) -> Iterator[IO[bytes]]:
+    """Open a partial file for this process alone. One that stays empty is removed."""
+    with files.reporting(partial):
+        file = partial.open("a+b")
+    with contextlib.ExitStack() as stack:
+        stack.callback(_close_quietly, file)
+        files.lock(file, f"writing {partial}")
+        try:
+            yield file
+        finally:
+            if partial.exists() and not partial.stat().st_size:
+                partial.unlink()
+
+
+def _close_quietly(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # a full disk has been reported already
+        file.close()
+
+
 class _PartialFile:
     """An input's rows stand together, so a span, which is an offset and a number of lines, finds them."""
 
@@ -89,12 +107,6 @@ class _PartialFile:
 
     def resume(self, keys: list[str], overwrite: bool) -> dict[int, tuple[int, int]]:
         """Find the inputs that are done, by their places, and drop whatever a crash left after the last of them."""
-        try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise TvltError(f"another process is already writing {self._path}") from error
-        except OSError as error:  # some cluster file systems are mounted without locks
-            logger.warning("%s cannot be locked against a second process: %s", self._path, error)
         self._file.seek(0)
         first = self._file.readline()
         if first.endswith(b"\n") and self._note_in(first) is None and not overwrite:
@@ -148,13 +160,6 @@ class _PartialFile:
                 row = json.loads(self._file.readline())
                 del row[NOTE]
                 yield row
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk has been reported already
-            if self._path.stat().st_size == 0:
-                self._path.unlink()
-        with contextlib.suppress(OSError):
-            self._file.close()
 
 
 def _convert(rows: Iterator[Record], count: int, file: IO[bytes], suffix: str) -> None:
