@@ -65,7 +65,7 @@ def infer(run, clips):
 
     layer = nn.TransformerEncoderLayer(64, 2, 256, 0.0, "gelu", batch_first=True, norm_first=True)
     model = tvlt_fast.accelerate(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).cuda())
-    tokens = torch.zeros(3, 21, 64, device="cuda")
+    tokens = torch.zeros(8192, 1024, 64, device="cuda")  # a small batch would keep its own code
 
     def train():
         with torch.autocast("cuda", torch.bfloat16):

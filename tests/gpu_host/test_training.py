@@ -14,6 +14,7 @@ import tvlt_kernels as ops
 from tests import null_gpu
 from tests.train.support import cli, flags, metrics, wait_until
 from tvlt_fast.benchmark.workload import Workload
+from tvlt_fast.models import merging
 from tvlt_fast.recipes.presets import RECIPES
 from tvlt_fast.training.step import Trainer
 
@@ -39,7 +40,11 @@ def train_every_recipe(clips, folder):
         seen[name] = null_gpu.counts().since(before)
         return result
 
-    with mock.patch.object(Trainer, "train_step", counted):
+    def on_the_host(video, threshold, find_repeats=merging.find_repeats):
+        """Validation reads these integers back, and the null GPU cannot compute them."""
+        return find_repeats(video.cpu(), threshold).to(video.device)
+
+    with mock.patch.object(Trainer, "train_step", counted), mock.patch.object(merging, "find_repeats", on_the_host):
         for name, (recipe, fields) in RUNS.items():
             try:
                 cli("train", recipe, *flags(data=clips, out=folder / name, steps=3, batch=4, workers=0, **fields))
