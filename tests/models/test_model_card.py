@@ -122,6 +122,19 @@ def test_an_upload_is_private_loads_again_and_holds_no_local_path(run, hub, tmp_
     assert "top1" in blocks_of(hub.files["README.md"].decode())["Scores"]
 
 
+def test_a_local_tokenizer_is_uploaded_without_its_path(hub, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers", reason="tokenizers is not installed")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0, "cat": 1}, "[UNK]"))
+    words.save(str(tmp_path / "words.json"))
+    model = Tvlt.untrained(**TINY, language="text", vocabulary=8, tokenizer=str(tmp_path / "words.json"))
+    model.push_to_hub("lab/reader", token=TOKEN)
+    (tmp_path / "words.json").unlink()
+    for name, content in hub.files.items():
+        assert str(tmp_path).encode() not in content
+        (tmp_path / name).write_bytes(content)
+    assert Tvlt.from_pretrained(tmp_path).tokenizer.encode("cat") == [1]
+
+
 @pytest.mark.parametrize(
     ("repository", "token", "message"),
     [("lab/model", "hf_wrong", "(?s)401.*hf auth login"), ("model", TOKEN, "OWNER/NAME")],

@@ -40,6 +40,8 @@ def test_a_folder_saved_without_the_configuration_says_how_to_add_it(trainer_exa
         Tvlt.from_pretrained(tmp_path / "bare")
     trainer.model.save_config(tmp_path / "bare")
     assert_same_weights(Tvlt.from_pretrained(tmp_path / "bare"), trainer.model.cpu())
+    with pytest.raises(WeightsError, match="overwrite=True"):
+        trainer.model.save_config(tmp_path / "bare")
 
 
 def test_the_configuration_serves_trainers_loggers_and_stays_frozen():

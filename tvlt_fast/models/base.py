@@ -143,8 +143,10 @@ class Model(nn.Module, abc.ABC):
         if card and not os.path.lexists(Path(folder, model_card.CARD_FILE)):
             self._write_card(Path(folder), document, scores, "PATH/TO/THIS/FOLDER")
 
-    def save_config(self, folder: str | PathLike) -> None:
+    def save_config(self, folder: str | PathLike, overwrite: bool = False) -> None:
         """Write config.json beside a state dict that other code has saved, so that `from_pretrained` can load it."""
+        if not overwrite and Path(folder, storage.CONFIG_FILE).exists():
+            raise WeightsError(f"{folder} has a {storage.CONFIG_FILE} already; pass overwrite=True to replace it")
         storage.write_config(Path(folder), self._document(), self._tokenizer_text())
 
     def push_to_hub(
@@ -164,8 +166,9 @@ class Model(nn.Module, abc.ABC):
         document = self._document()
         document["recipe"] = storage.without_paths(self.recipe)
         for name in storage.PATH_FIELDS:  # the tokenizer itself is uploaded, and word vectors are among the weights
-            if name in document["config"]:
-                document["config"][name] = os.path.basename(document["config"][name].rstrip("/"))
+            value = document["config"].get(name, "")
+            if os.path.isabs(value) or os.path.exists(os.path.expanduser(value)):
+                document["config"][name] = Path(value).name
         with tempfile.TemporaryDirectory() as folder:
             storage.write(folder, document, self.state_dict(), self._tokenizer_text())
             self._write_card(Path(folder), document, scores, repository)

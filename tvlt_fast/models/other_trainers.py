@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 
 class _SavesConfig(Protocol):
-    def save_config(self, folder: str | PathLike) -> None: ...
+    def save_config(self, folder: str | PathLike, overwrite: bool) -> None: ...
 
 
 class ConfigWriter:
@@ -18,7 +18,7 @@ class ConfigWriter:
         self.model = model
 
     def save_pretrained(self, folder: str | PathLike) -> None:
-        self.model.save_config(folder)
+        self.model.save_config(folder, overwrite=True)  # Trainer has just replaced the tensors
 
 
 def tolerate_use_cache(config_class: Any) -> None:
