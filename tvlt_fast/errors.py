@@ -21,6 +21,10 @@ class DataError(TvltError):
     """A folder, manifest or set of shards cannot be used."""
 
 
+class StorageError(TvltError):
+    """Object storage cannot be reached, or refuses a request."""
+
+
 class WeightsError(TvltError):
     """Weights cannot be found, read or fitted to the model."""
 

@@ -1,4 +1,5 @@
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ WHISPER = "openai/whisper-small"
 
 @click.command("prepare")
 @click.argument("source")
-@click.option("--out", required=True, metavar="DIR", help="the folder for the shards")
+@click.option("--out", required=True, metavar="DIR", help="the folder for the shards, or a URL such as s3://...")
 @click.option("--recipe", default="pretrain", show_default=True, help="the recipe whose clips the shards must serve")
 @recipe_options("num_frames", "window_samples", "decoder")
 @click.option(
@@ -64,5 +65,5 @@ def command(
         logger.warning("Kept the video without its captions: %s", error)
     if len(outcome.caption_errors) > SHOWN:
         logger.warning("And so for %d more caption files, which `check` lists", len(outcome.caption_errors) - SHOWN)
-    listed = f", as listed in {Path(out, SKIPPED_FILE)}" if outcome.skipped else ""
+    listed = f", as listed in {os.path.join(out, SKIPPED_FILE)}" if outcome.skipped else ""
     click.echo(printable(f"{out} holds {outcome.rows} rows; {len(outcome.skipped)} were skipped{listed}."))

@@ -66,7 +66,7 @@ class Job:
     def describe(self, manifest: Manifest, row: int) -> Record:
         record = manifest.describe(row)
         if self._names_clash:
-            record["file"] = str(manifest.root / record["file"])
+            record["file"] = manifest.path_of(record["file"])
         return record
 
     def run(self, take: Callable[[list[Finished]], None], done: Container[int] = ()) -> list[Skip]:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import html
+import io
 import itertools
 import logging
 import os
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ..errors import MediaError
+from ..remote import store
+from ..remote.blocks import cache, open_binary, size_of
 from .caption_blocks import TIME, Block, parse_blocks, seconds_of
 
 SUFFIXES = (".vtt", ".srt")
@@ -50,11 +53,12 @@ class Captions(NamedTuple):
 def beside(video: str) -> str | None:
     """Find the caption file with the video's name: one with no language, else English, else the only one."""
     path = Path(video)
-    for suffix in SUFFIXES:  # the usual case needs no listing
+    folder = os.path.dirname(video)
+    for suffix in () if store.is_url(video) else SUFFIXES:  # the usual case needs no listing
         if path.with_suffix(suffix).is_file():
             return str(path.with_suffix(suffix))
     try:
-        listed = _caption_files(path.parent, path.parent.stat().st_mtime_ns)
+        listed = _caption_files(folder, cache.generation if store.is_url(video) else path.parent.stat().st_mtime_ns)
     except OSError:
         return None
     found = sorted(listed.get(path.stem, []) + listed.get(path.name, []), key=_preference)
@@ -64,7 +68,7 @@ def beside(video: str) -> str | None:
     if not _is_default(language) and len({other for other, _ in found}) > 1:
         names = ", ".join(other for _, other in found)
         raise MediaError(video, f"it has captions in several languages ({names}); name one in a captions column")
-    return str(path.with_name(name))
+    return os.path.join(folder, name)
 
 
 def _is_default(language: str) -> bool:
@@ -77,10 +81,10 @@ def _preference(caption_file: tuple[str, str]) -> tuple:
 
 
 @functools.lru_cache(maxsize=1024)
-def _caption_files(folder: Path, _modified: int) -> dict[str, list[tuple[str, str]]]:
+def _caption_files(folder: str, _version: object) -> dict[str, list[tuple[str, str]]]:
     """The language and name of each, by the name of the video that it may belong to."""
     found = collections.defaultdict(list)
-    for name in os.listdir(folder):
+    for name in store.names_in(folder) if store.is_url(folder) else os.listdir(folder or "."):
         if name.lower().endswith(SUFFIXES):
             stem = name.rpartition(".")[0]
             found[stem].append(("", name))
@@ -104,9 +108,10 @@ def _warn_once(message: str) -> None:
 
 def read_captions(path: str) -> Captions:
     try:
-        if Path(path).suffix.lower() not in SUFFIXES or Path(path).stat().st_size > MAX_BYTES:
+        if Path(path).suffix.lower() not in SUFFIXES or size_of(path) > MAX_BYTES:
             raise MediaError(path, f"captions must be a .vtt or .srt file of at most {MAX_BYTES // 2**20} MiB")
-        text = Path(path).read_text("utf-8-sig")
+        with io.TextIOWrapper(open_binary(path), "utf-8-sig") as file:
+            text = file.read()
     except UnicodeError as error:
         raise MediaError(path, "its text is not UTF-8; save it as that") from error
     except OSError as error:

@@ -44,7 +44,7 @@ def load_clip(
         raise ValueError(f"size must be a height and a width, each from 1 to {MAX_SIDE}, not {size}")
     if not 1 <= num_frames <= MAX_FRAMES:
         raise ValueError(f"num_frames must be from 1 to {MAX_FRAMES}, not {num_frames}")
-    with Container(path) as file:
+    with _open(path) as file:
         require_video(file)
         start, end = (0.0, 0.0) if file.is_still else available(file, start, end)
         _check_length(file, end - start)
@@ -59,7 +59,7 @@ def load_waveform(
     """Read the sound of an audio or video file, as `load_clip` gives it, at any `sample_rate`."""
     if sample_rate not in SAMPLE_RATES:
         raise ValueError(f"sample_rate must be from {SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} Hz, not {sample_rate}")
-    with Container(path) as file:
+    with _open(path) as file:
         require_audio(file)
         start, end = available(file, start, end)
         _check_length(file, end - start)
@@ -67,7 +67,7 @@ def load_waveform(
 
 
 def load_central_waveform(path: str | PathLike, seconds: float) -> Tensor:
-    with Container(path) as file:
+    with _open(path) as file:
         require_audio(file)
         start = max(file.duration - seconds, 0) / 2
         return torch.from_numpy(read_waveform(file, start, min(start + seconds, file.duration)))
@@ -106,3 +106,8 @@ def available(
 def _check_length(file: Container, seconds: float) -> None:
     if seconds > MAX_SECONDS:
         raise file.error(f"the window is {seconds:.0f} s long; the limit is {MAX_SECONDS} s, so pass start and end")
+
+
+def _open(path: str | os.PathLike) -> Container:
+    """Open a local file, even if its name looks like a URL."""
+    return Container(Path(path), name=os.fspath(path))

@@ -15,6 +15,7 @@ import av
 from av.stream import Disposition
 
 from ..errors import MediaError
+from ..remote import blocks, store
 from . import audio_decoder, clock, demuxing, headers, images, recent
 
 MAX_VIDEO_PIXELS = 8_192**2
@@ -45,18 +46,11 @@ class Container:
         """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
         self.name = name or os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
         self._source = path, byte_range
-        path = Path(path).absolute()
         with self.reporting():
-            status = path.stat()
-            if not path.is_file():
-                raise self.error("it is not a file")
-            offset, self.size = byte_range or (0, status.st_size)
-            if 0 in (status.st_size, self.size) or offset + self.size > status.st_size:
-                raise self.error(
-                    "the file is empty" if 0 in (status.st_size, self.size) else "the file has been cut short"
-                )
-            converted = None if byte_range else images.convert(path, self.name)
-            self.av = av.open(converted.video, "r") if converted else self._open(path, byte_range)
+            if store.is_url(path):
+                converted = self._open_remote(str(path), byte_range)
+            else:
+                converted = self._open_local(Path(path).absolute(), byte_range)
         self.format = self.av.format.name
         videos = [stream for stream in self.av.streams.video if not stream.disposition & Disposition.attached_pic]
         self.video = demuxing.preferred(videos)
@@ -67,23 +61,47 @@ class Container:
         if converted:
             self.is_still = converted.is_still
         self.lost_sound: list[tuple[float, float]] = []  # the time and length of each packet that did not decode
-        self._identity = path, byte_range, status.st_ino, status.st_size, status.st_ctime_ns
         self._demuxer = recent.demuxers.take(self._identity) or self.av  # the decoders are always this file's own
         self._is_worth_keeping = self._demuxer is not self.av
 
-    def _open(self, path: Path, byte_range: tuple[int, int] | None) -> Any:
+    def _open_local(self, path: Path, byte_range: tuple[int, int] | None) -> images.Converted | None:
+        status = path.stat()
+        if not path.is_file():
+            raise self.error("it is not a file")
+        offset, self.size = byte_range or (0, status.st_size)
+        if 0 in (status.st_size, self.size):
+            raise self.error("the file is empty")
+        if offset + self.size > status.st_size:
+            raise self.error("the file has been cut short")
+        self._identity: tuple = path, byte_range, status.st_ino, status.st_size, status.st_ctime_ns
         # An explicit protocol keeps a colon in a name literal, and a playlist from reaching the network.
         url = f"file:{path}"
         options = {"protocol_whitelist": "file"}
         if byte_range:
-            url = f"subfile,,start,{byte_range[0]},end,{sum(byte_range)},,:{url}"
-            options = {"protocol_whitelist": "file,subfile"}
-        elif _NUMBERED_SERIES.fullmatch(url):
+            url = f"subfile,,start,{offset},end,{offset + self.size},,:{url}"
+            return self._open(url, {"protocol_whitelist": "file,subfile"}, None)
+        if _NUMBERED_SERIES.fullmatch(url):
             options["pattern_type"] = "none"
+        with path.open("rb") as file:
+            return self._open(url, options, images.convert(file, self.name))
+
+    def _open_remote(self, url: str, byte_range: tuple[int, int] | None) -> images.Converted | None:
+        file: Any = blocks.RemoteFile(url, byte_range)
+        self.size = file.size
+        if not file.read(1):
+            raise self.error("the file is empty")
+        self._identity = url, byte_range, blocks.cache.generation
+        file.seek(0)
+        converted = None if byte_range else images.convert(file, self.name)
+        file.seek(0)
+        return self._open(file, {"protocol_whitelist": "none"}, converted)  # so a playlist can open nothing
+
+    def _open(self, source: Any, options: dict[str, str], converted: images.Converted | None) -> Any:
         try:
-            return av.open(url, container_options=options, **LENIENT)
+            self.av: Any = av.open(converted.video if converted else source, "r", container_options=options, **LENIENT)
         except (av.InvalidDataError, EOFError) as error:
             raise self.error("it is not a media file, or its header or index is missing") from error
+        return converted
 
     def __enter__(self) -> Self:
         return self

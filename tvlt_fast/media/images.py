@@ -6,8 +6,7 @@ Pillow decodes them into a lossless video in memory, which is then read like any
 
 import dataclasses
 import io
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import av
 import PIL.Image
@@ -26,22 +25,21 @@ class Converted:
     is_still: bool
 
 
-def convert(path: Path, name: str) -> Converted | None:
+def convert(file: IO[bytes], name: str) -> Converted | None:
     """Turn such a picture into a video in memory; None for any other kind of file. `name` is for messages."""
-    with path.open("rb") as file:
-        kind = _kind_of(file.read(64))
-        if kind is None:
+    kind = _kind_of(file.read(64))
+    if kind is None:
+        return None
+    file.seek(0)
+    try:
+        if kind == "HEIF":
+            return _as_video(_open_heif(file), 1, name)  # its other images are other photographs
+        image = PIL.Image.open(file, formats=[kind])
+        if kind == "GIF" and getattr(image, "is_animated", False):
             return None
-        file.seek(0)
-        try:
-            if kind == "HEIF":
-                return _as_video(_open_heif(file), 1, name)  # its other images are other photographs
-            image = PIL.Image.open(file, formats=[kind])
-            if kind == "GIF" and getattr(image, "is_animated", False):
-                return None
-            return _as_video(image, getattr(image, "n_frames", 1), name)
-        except (OSError, ValueError, EOFError, SyntaxError, RuntimeError, PIL.Image.DecompressionBombError) as error:
-            raise MediaError(name, f"it does not decode as {kind}: {str(error).strip()}") from error
+        return _as_video(image, getattr(image, "n_frames", 1), name)
+    except (OSError, ValueError, EOFError, SyntaxError, RuntimeError, PIL.Image.DecompressionBombError) as error:
+        raise MediaError(name, f"it does not decode as {kind}: {str(error).strip()}") from error
 
 
 def _kind_of(head: bytes) -> str | None:

@@ -4,7 +4,6 @@ import colorsys
 import hashlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import PIL.Image
 import PIL.ImageDraw
 
 from ..errors import MediaError
+from ..remote import blocks
 
 FILL_ALPHA = 32  # of 255
 OUTLINE_SHARE = 2 / 450  # of the picture's shorter side
@@ -32,7 +32,8 @@ def read_regions(path: str, names: Sequence[str]) -> list[Region]:
     if not isinstance(names, list | tuple):
         raise MediaError(path, f"its row's drawn_boxes must be a list of names, not {names!r}")
     try:
-        described = json.loads(Path(path).read_bytes())
+        with blocks.open_binary(path) as file:
+            described = json.load(file)
         size = [float(described["width"]), float(described["height"])] * 2
         if len(described["boxes"]) < len(names):
             raise MediaError(path, f"it has {len(described['boxes'])} boxes, and its row names {len(names)}")

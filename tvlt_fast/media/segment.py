@@ -51,10 +51,14 @@ class Segment:
     drawn_boxes: Sequence[str] = ()  # a name for each of that file's boxes; those with an empty one are not painted
     members: Mapping[str, Member] = dataclasses.field(default_factory=dict)  # by name, if `video` or `audio` is one
 
-    def open(self, path: str) -> Container:
+    def place_of(self, path: str) -> tuple[str, tuple[int, int] | None]:
+        """Give the file that holds `video` or `audio`, and the offset and size if it holds others too."""
         if member := self.members.get(path):
-            return Container(member.archive, (member.offset, member.size), name=path)
-        return Container(path, (self.stored.offset, self.stored.size) if self.stored else None)
+            return member.archive, (member.offset, member.size)
+        return path, (self.stored.offset, self.stored.size) if self.stored else None
+
+    def open(self, path: str) -> Container:
+        return Container(*self.place_of(path), name=path if path in self.members else "")
 
     def files(self) -> list[str]:
         """List the files on disk that its picture and its sound come from."""

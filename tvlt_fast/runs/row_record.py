@@ -63,7 +63,7 @@ class RowRecord:
             columns["end"] = pc.add(columns["start"], manifest.table["shard_seconds"])
         columns |= {"content_key": content, "key": fingerprint.number_repeats(content + fingerprint.path_keys(paths))}
         columns |= identify_videos(manifest, videos)
-        return cls(pa.table(columns), os.path.realpath(manifest.root))
+        return cls(pa.table(columns), manifest.url or os.path.realpath(manifest.root))
 
     @classmethod
     def of_version_1(cls, manifest: Manifest, checksum: str, share: float, seed: int) -> Self | None:

@@ -14,6 +14,7 @@ from ..errors import RunError
 from ..models.weights import checksums, storage
 from ..models.weights.checksums import STATE_FILE
 from ..ranks import Ranks
+from ..remote import store
 from . import checkpoints
 from .best import BEST_LINK
 from .checkpoints import WEIGHT_FILES
@@ -43,6 +44,8 @@ def writing_to(run: Path) -> contextlib.AbstractContextManager[None]:
 
 def refuse_foreign(run: Path, data: str | os.PathLike) -> None:
     """Refuse a folder that holds the data, or files with our names and no run.json of ours."""
+    if run.parts and run.parts[0] in [f"{protocol}:" for protocol in store.LIBRARIES]:
+        raise RunError("a run cannot be written to object storage; give --out a folder, and copy it there afterwards")
     inputs = Path(data).expanduser().resolve()
     if inputs == run.resolve() or any(inputs.is_relative_to((run / name).resolve()) for name in OWN_NAMES):
         raise RunError(f"--out {run} would write over or among the data, {data}; choose another --out")

@@ -30,16 +30,22 @@ READERS = {
 
 def read(folder: Path) -> Manifest | None:
     """Read the folder as the dataset that it looks like; None if it looks like none."""
+    found = recognise(folder, lambda mark: any(folder.glob(mark)))
+    return _read_as(folder, *found) if found else None
+
+
+def recognise(folder: Path, has: Callable[[str], bool]) -> tuple[str, Callable[[Path], pa.Table]] | None:
+    """Give the name and the reader of the dataset, by the marks that the folder `has`, or else by its tables."""
     for name, (marks, reader) in READERS.items():
-        if any(any(folder.glob(mark)) for mark in marks):
-            return _read_as(folder, name, reader)
+        if any(map(has, marks)):
+            return name, reader
     if vcr.tables_in(folder):  # first, as its tables would pass for VQA's
-        return _read_as(folder, "VCR", vcr.read)
+        return "VCR", vcr.read
     if vqa.is_authors(folder):
-        return _read_as(folder, "VQA", vqa.read_authors)
+        return "VQA", vqa.read_authors
     if retrieval.is_places(folder):
-        return _read_as(folder, "Places audio captions", retrieval.read_places)
-    return _read_as(folder, "Kinetics", kinetics.read) if kinetics.tables_in(folder) else None
+        return "Places audio captions", retrieval.read_places
+    return ("Kinetics", kinetics.read) if kinetics.tables_in(folder) else None
 
 
 def read_kinetics_table(path: Path) -> Manifest | None:

@@ -1,6 +1,8 @@
 """A loader worker's job: one window from each of a micro-batch's rows."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -14,6 +16,7 @@ from .decoders import DaliCodecs
 from .row_decoder import Decoded, RowDecoder
 from .sampling import Job, partner_position, position_random
 
+ROWS_AHEAD = 16  # that a worker asks object storage for while it decodes
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
 
 
@@ -31,7 +34,10 @@ class JobResult:
 def run_job(decoder: RowDecoder, seed: int, job: Job, for_dali: DaliCodecs | None = None) -> JobResult:
     skipped: list[tuple[str, str]] = []
     decoded = {}
+    ahead = iter([*job.rows.items(), *job.upcoming] if decoder.manifest.url else [])
+    _prefetch(decoder, seed, itertools.islice(ahead, ROWS_AHEAD))
     for position, row in job.rows.items():
+        _prefetch(decoder, seed, itertools.islice(ahead, 1))
         is_own = position in job.positions  # a borrowed partner's failures are reported by its own batch
         clip = draw_clip(decoder, position_random(seed, position), row, skipped if is_own else [], for_dali)
         if clip:
@@ -43,6 +49,11 @@ def run_job(decoder: RowDecoder, seed: int, job: Job, for_dali: DaliCodecs | Non
     batch = stack_clips(clips, partners, decoder.settings, skipped, decoder.headers_only)
     packed = {place: clip.frames for place, clip in enumerate(clips) if isinstance(clip.frames, dali.Packed)}
     return JobResult(job, batch, packed, {clip.unfit for clip in clips if clip.unfit})
+
+
+def _prefetch(decoder: RowDecoder, seed: int, rows: Iterable[tuple[int, int]]) -> None:
+    for position, row in rows:
+        decoder.prefetch(row, position_random(seed, position).random() if decoder.training else 0.5)  # as in draw_clip
 
 
 def draw_clip(

@@ -11,9 +11,9 @@ from ..shards.shard_index import check_serves
 from ..sources.manifest import Manifest
 from .dali_frames import DaliPrefetcher
 from .decoders import DaliCodecs, choose_decoder
-from .jobs import JobResult, run_job
+from .jobs import ROWS_AHEAD, JobResult, run_job
 from .row_decoder import RowDecoder
-from .sampling import Job, make_jobs
+from .sampling import Job, make_jobs, with_upcoming
 from .workers import Workers
 
 CACHE_BYTES = 2**31  # of decoded rows, over all of a training loader's workers
@@ -47,6 +47,8 @@ def load_batches(
     rows = RowDecoder(manifest, settings, needs, Workers(workers), training, headers_only, own_cache)
     dali = DaliPrefetcher(for_dali, rows, seed, device) if for_dali else None
     jobs = make_jobs(spans, len(manifest), seed, None if training else len(manifest), shuffled)
+    if manifest.url:
+        jobs = with_upcoming(jobs, rows.workers.count, ROWS_AHEAD)
     # Lazy, so that jobs stop asking for packets once DALI is given up.
     orders = ((job, dali.for_dali if dali else None) for job in jobs)
 

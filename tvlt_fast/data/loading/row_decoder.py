@@ -13,12 +13,14 @@ from ...media import dali
 from ...media.segment import OpenSegment
 from ...media.sound import Span
 from ...media.windows import WindowDecoder
-from ..shards.shard_segment import CheckedSegment, IndexedSegment, stored_checksums
+from ...remote import blocks, store
+from ..shards.shard_segment import SOUND_MARGIN, CheckedSegment, IndexedSegment, stored_checksums
 from ..sources.manifest import Manifest
 from .decoders import DaliCodecs, canvas_of
 from .text import own_text, with_text
 from .workers import Workers
 
+WINDOW_BYTES = 2**21  # a guess at how much of a video's file one window takes
 ENTRY_BYTES = 2048  # about what a cached clip takes beside its frames and its sound
 
 
@@ -53,6 +55,19 @@ class RowDecoder:
     def guarded(self, row: int) -> contextlib.AbstractContextManager[None]:
         """Blame this row for any crash or hang of the decoder."""
         return self.workers.reading(row, self.manifest.segment(row).video)
+
+    def prefetch(self, row: int, place: float) -> None:
+        """Start fetching from object storage what `one_window` will read. A wrong guess costs only time."""
+        if row in self._cache or (self.headers_only and self.manifest.is_prepared):
+            return
+        segment = self.manifest.segment(row)
+        stored = segment.stored
+        seconds = self.settings.window_seconds + 2 * SOUND_MARGIN
+        window_bytes = round(stored.size * seconds / max(stored.seconds, seconds)) if stored else WINDOW_BYTES
+        for path in filter(None, (segment.video, segment.audio)):
+            holder, byte_range = segment.place_of(path)
+            if store.is_url(holder):  # only a shard's video is known to have its length and its index at the front
+                blocks.prefetch(holder, byte_range, place, window_bytes, with_end=not stored)
 
     def one_window(self, row: int, place: float, seed: int, for_dali: DaliCodecs | None = None) -> Decoded:
         """Decode the window at `place`, which slides from 0, the row's start, to 1, its end."""

@@ -4,8 +4,11 @@ A run is one endless sequence of positions: epoch after epoch, each a new order 
 2i + 1 are partners: each lends the other its frames as a negative, so a negative needs no decode of its own.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -17,6 +20,7 @@ class Job:
 
     positions: range
     rows: dict[int, int]  # by position, for its own clips and for any partner outside them
+    upcoming: tuple[tuple[int, int], ...] = ()  # the positions and rows that the same worker reads next, if known
 
 
 def partner_position(position: int, total: int | None = None) -> int:
@@ -43,6 +47,19 @@ def make_jobs(
     for span in spans:
         positions = dict.fromkeys([*span, *(partner_position(position, total) for position in span)])
         yield Job(span, {position: int(order(position // rows)[position % rows]) for position in positions})
+
+
+def with_upcoming(jobs: Iterable[Job], workers: int, count: int) -> Iterator[Job]:
+    """Tell each job the next `count` rows of its worker. Workers take jobs in turns."""
+    turn = max(workers, 1)
+    jobs = iter(jobs)
+    queued = collections.deque(itertools.islice(jobs, 1))
+    while queued:
+        job = queued.popleft()
+        needed = turn * math.ceil(count / max(len(job.rows), 1))
+        queued.extend(itertools.islice(jobs, max(needed - len(queued), 0)))
+        later = (item for other in itertools.islice(queued, turn - 1, None, turn) for item in other.rows.items())
+        yield dataclasses.replace(job, upcoming=tuple(itertools.islice(later, count)))
 
 
 def share_out(positions: range, rank: int, ranks: int, micro_batch: int) -> list[range]:

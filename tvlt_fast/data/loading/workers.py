@@ -17,6 +17,7 @@ import torch
 from torch.utils.data._utils import signal_handling
 
 from ...errors import DataError, MediaError, TvltError
+from ...remote import store
 
 MAX_RESTARTS = 8  # in a row, with no result between them
 DECODE_SECONDS = 120  # after which a decoder counts as hung
@@ -35,6 +36,17 @@ def still_alive(pieces: int = 1) -> None:
     if _is_our_worker:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the default ends the process, even inside C code
         signal.alarm(pieces * DECODE_SECONDS)
+
+
+@contextlib.contextmanager
+def _hang_timer_paused() -> Iterator[None]:
+    is_decoding = threading.current_thread() is threading.main_thread()  # the others only fetch ahead
+    left = signal.alarm(0) if is_decoding else 0
+    try:
+        yield
+    finally:
+        if left:
+            signal.alarm(left)
 
 
 class Workers:
@@ -155,6 +167,7 @@ class _Work(torch.utils.data.Dataset):
 def _set_up_worker(_worker_id: int) -> None:
     global _is_our_worker
     _is_our_worker = True
+    store.waiting = _hang_timer_paused
     _ignore_hang_ups()
 
 

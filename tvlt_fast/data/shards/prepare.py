@@ -16,7 +16,9 @@ from ... import files
 from ...batch import ClipSettings
 from ...errors import DataError, MediaError
 from ...media.captions import Cue
+from ...media.recent import cache_folder
 from ...media.segment import OpenSegment
+from ...remote import copies, store
 from ..loading.dali_frames import ShardDecoder
 from ..loading.decoders import canvas_of
 from ..loading.text import own_text
@@ -25,6 +27,7 @@ from ..sources.manifest import CUES, STORED_COLUMNS, Manifest
 from ..sources.splits import name_below
 from ..sources.tables import ROW
 from . import shard_files, shard_index
+from .remote_shard_folder import RemoteShardFolder
 from .shard_folder import ShardFolder, refuse_foreign
 from .source_checksum import source_checksum
 from .speech import Speaker, Transcriber
@@ -60,19 +63,30 @@ def prepare(
     if speaker and not any(map(manifest.has, TEXT_COLUMNS)):
         raise DataError(f"{manifest.name} has no column named {' or '.join(TEXT_COLUMNS)} to speak")
     if manifest.is_prepared:
-        raise DataError(f"{manifest.root} is prepared already")
-    out = Path(out).expanduser()
+        raise DataError(f"{manifest.url or manifest.root} is prepared already")
     layout = ShardLayout(canvas_of(settings), settings.window_samples, FRAMES_KEPT * settings.num_frames)
     plan: dict[str, Any] = {"window_samples": layout.window_samples, "frames_a_window": layout.frames}
     plan |= {field: getattr(settings, field) for field in shard_index.FRAME_FIELDS}
     plan |= {"voice": speaker and speaker.name, "recogniser": transcriber and transcriber.name}
-    with _writing_to(out):
-        refuse_foreign(out)
-        with files.exclusively(out, "preparing"):
-            folder = ShardFolder(out, manifest, plan)
-            pool = Workers(min(workers, len(manifest)))
-            frames = ShardDecoder(decoder, manifest, settings, pool.count)
-            return _Writer(manifest, folder, layout, frames, pool, shard_bytes, speaker, transcriber).run(report)
+    with _opened(out, manifest, plan) as folder:
+        pool = Workers(min(workers, len(manifest)))
+        frames = ShardDecoder(decoder, manifest, settings, pool.count)
+        return _Writer(manifest, folder, layout, frames, pool, shard_bytes, speaker, transcriber).run(report)
+
+
+@contextlib.contextmanager
+def _opened(out: str | os.PathLike, manifest: Manifest, plan: dict[str, Any]) -> Iterator[ShardFolder]:
+    if store.is_url(out):
+        url = store.checked(str(out))
+        staging = copies.folder_for(url, cache_folder().absolute() / "uploads")
+        with _writing_to(staging), copies.named_as(url, staging), files.exclusively(staging, "preparing"):
+            yield RemoteShardFolder(url, staging, manifest, plan)
+    else:
+        folder = Path(out).expanduser()
+        with _writing_to(folder):
+            refuse_foreign(folder)
+            with files.exclusively(folder, "preparing"):
+                yield ShardFolder(folder, manifest, plan)
 
 
 def _writing_to(out: Path) -> contextlib.AbstractContextManager[None]:
@@ -126,14 +140,14 @@ class _Writer:
         taken = stored["member"].to_numpy()
         first = int(taken.max()) + 1 if np.isin(rows, taken).any() else 0
 
-        def store(row: int) -> tuple[int, int | MediaError]:
+        def write(row: int) -> tuple[int, int | MediaError]:
             try:
                 self._transcode(row, first + row)
             except MediaError as error:
                 return row, error
             return row, first + row
 
-        yield from self.workers.map(store, map(int, rows), in_order=False)
+        yield from self.workers.map(write, map(int, rows), in_order=False)
 
     def _transcode(self, row: int, member: int) -> None:
         video, _ = shard_files.member_paths(self.folder.work, member)
@@ -149,7 +163,7 @@ class _Writer:
             entry = dict(zip(STORED_COLUMNS, dataclasses.astuple(stored), strict=True))
             del entry["shard_offset"]  # known once it is in a shard
             entry["key"] = int(self.folder.keys[row])
-            entry["source_video"] = name_below(self.manifest.root, wanted.video)
+            entry["source_video"] = name_below(self.manifest.url or self.manifest.root, wanted.video)
             entry["source_start"] = segment.start
             entry["source_size"] = segment.picture.size
             entry["shard_has_sound"] = bool(self.speaker or segment.sound)

@@ -1,6 +1,7 @@
 """The folder that `prepare` writes: whose it is, what it holds already, and its index."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -55,14 +56,14 @@ class ShardFolder:
 
     def take_stock(self, workers: Workers) -> pa.Table:
         """Verify every shard, and unpack the damaged ones. Returns the entries of the rows that wait to be packed."""
-        found = list(workers.map(shard_files.read_shard, self._shard_paths()))
+        found = list(workers.map(self._read_shard, self._shard_paths()))
         self.with_rows([shard_files.read_waiting(self.work), *(shard.entries for shard in found)])  # they must be ours
         indexed = self._read_index()
         named = set(pc.unique(indexed["video"]).to_pylist()) if indexed else set()
         missing = named - {shard.path.name for shard in found}
         damaged = [shard for shard in found if not shard.is_whole]
         for shard in damaged:
-            if not len(shard.entries) and shard.path.name not in named and shard.path.stat().st_size:
+            if not len(shard.entries) and shard.path.name not in named and self._size_of(shard.path):
                 raise DataError(f"{shard.path} has none of these rows; move it away, and the same command resumes")
         checked = list(workers.map(self._without_replaced, found))
         replaced = sum(len(before.entries) - len(after.entries) for before, after in zip(found, checked, strict=True))
@@ -79,10 +80,16 @@ class ShardFolder:
             )
         for shard in checked:
             if not shard.is_whole:
-                shard_files.salvage(shard, self.work)
+                with self._on_disk(shard.path) as path:
+                    shard_files.salvage(dataclasses.replace(shard, path=path), self.work)
+                self._withdraw(shard.path)
         waiting = self.with_rows([shard_files.read_waiting(self.work)])
         waiting = waiting.filter(pc.invert(self._are_replaced(waiting)))
         return waiting.filter(pc.invert(pc.is_in(waiting["row"], self.with_rows(self.packed)["row"])))
+
+    def _read_shard(self, path: Path) -> shard_files.Shard:
+        with self._on_disk(path) as local:
+            return dataclasses.replace(shard_files.read_shard(local), path=path)
 
     def _without_replaced(self, shard: shard_files.Shard) -> shard_files.Shard:
         stale = self.with_rows([shard.entries])
@@ -117,6 +124,7 @@ class ShardFolder:
         path = next(name for name in names if name not in taken)
         shard_files.pack(self.work, members, path)
         self.packed.append(shard_files.read_shard(path).entries)
+        self._publish(path)
         self._has_grown = True
 
     def finish(self, index: pa.Table, skipped: list[dict[str, Any]]) -> None:
@@ -124,6 +132,7 @@ class ShardFolder:
         old = self._read_index()
         if old is None or files.read_json_lines(self.out / shard_index.SKIPPED_FILE) != skipped:
             files.write_text(self.out / shard_index.SKIPPED_FILE, files.json_lines(skipped))
+            self._publish(self.out / shard_index.SKIPPED_FILE)
         if self.plan["format_version"] == 1:
             is_current = old is not None and len(old) == len(index) and not self._has_grown
         else:
@@ -133,6 +142,7 @@ class ShardFolder:
                 self._retire_index()
             with files.atomically(self.out / shard_index.INDEX_FILE) as partial:
                 pyarrow.parquet.write_table(index, partial, write_page_checksum=True)
+            self._publish(self.out / shard_index.INDEX_FILE)
         for path in self.work.iterdir():
             if WORK_NAME.fullmatch(path.name):
                 path.unlink()
@@ -152,10 +162,8 @@ class ShardFolder:
     def _write_plan(self, fields: dict[str, Any]) -> dict[str, Any]:
         plan = fields | {"format_version": shard_index.FORMAT_VERSION}
         files.write_text(self.out / shard_index.PLAN_FILE, json.dumps(plan, indent=2) + "\n")
+        self._publish(self.out / shard_index.PLAN_FILE)
         return plan
-
-    def _shard_paths(self) -> list[Path]:
-        return sorted(path for path in self.out.iterdir() if shard_files.SHARD_NAME.fullmatch(path.name))
 
     def _read_index(self) -> pa.Table | None:
         try:
@@ -169,8 +177,9 @@ class ShardFolder:
         if self.plan["format_version"] == 1:
             if index.exists():
                 index.replace(self.out / shard_index.VERSION_1_INDEX_FILE)
+                self._publish(self.out / shard_index.VERSION_1_INDEX_FILE)
             self.plan = self._write_plan(self.plan)
-        index.unlink(missing_ok=True)
+        self._withdraw(index)
 
     @functools.cached_property
     def _is_version_1_source(self) -> bool:
@@ -180,3 +189,20 @@ class ShardFolder:
         return then is not None and all(
             then.has(name) and then.table[name] == self.manifest.table[name] for name in places
         )
+
+    # RemoteShardFolder replaces the rest.
+
+    def _shard_paths(self) -> list[Path]:
+        return sorted(path for path in self.out.iterdir() if shard_files.SHARD_NAME.fullmatch(path.name))
+
+    def _size_of(self, path: Path) -> int:
+        return path.stat().st_size
+
+    def _on_disk(self, path: Path) -> contextlib.AbstractContextManager[Path]:
+        return contextlib.nullcontext(path)
+
+    def _publish(self, path: Path) -> None:
+        """Put a file that has just been written where readers find it, which here it already is."""
+
+    def _withdraw(self, path: Path) -> None:
+        path.unlink(missing_ok=True)

@@ -73,17 +73,18 @@ def check_serves(manifest: Manifest, settings: ClipSettings) -> None:
     if not manifest.is_prepared:
         return
     plan = read_plan(manifest.root)
+    folder = manifest.url or manifest.root
     if manifest.has("shard_has_picture") and not pc.any(manifest.table["shard_has_picture"].fill_null(True)).as_py():
         return
     advice = "prepare them again with this recipe's settings, or train on the files"
     for field in FRAME_FIELDS:
         if plan[field] != getattr(settings, field):
-            raise DataError(f"{manifest.root} has {field} {plan[field]}, not {getattr(settings, field)}; {advice}")
+            raise DataError(f"{folder} has {field} {plan[field]}, not {getattr(settings, field)}; {advice}")
     if settings.num_frames > plan["frames_a_window"]:
         raise DataError(
-            f"{manifest.root} keeps {plan['frames_a_window']} frames a window, not {settings.num_frames}; {advice}"
+            f"{folder} keeps {plan['frames_a_window']} frames a window, not {settings.num_frames}; {advice}"
         )
     kept = pc.max(manifest.table["shard_frame_period"]).as_py()
     wanted = settings.window_seconds / settings.num_frames
     if kept and kept > 1.01 * wanted:
-        raise DataError(f"{manifest.root} keeps a frame every {kept:.3g} s, not every {wanted:.3g} s; {advice}")
+        raise DataError(f"{folder} keeps a frame every {kept:.3g} s, not every {wanted:.3g} s; {advice}")

@@ -6,7 +6,6 @@ So a window of an hour's video costs no more than a short clip.
 
 import bisect
 import contextlib
-import io
 import os
 import zlib
 from collections.abc import Generator, Iterable, Iterator
@@ -18,6 +17,7 @@ from ...errors import MediaError
 from ...media.picture import Canvas
 from ...media.segment import OpenSegment, Segment
 from ...media.sound import SAMPLE_RATE, Span
+from ...remote.blocks import read_part
 from ..sources.manifest import Manifest
 
 BLOCK_BYTES = 2**16
@@ -97,8 +97,7 @@ class CheckedSegment(OpenSegment):
     def _read_block(self, block: int) -> bytes:
         size = min(BLOCK_BYTES, self._place.size - block * BLOCK_BYTES)
         try:
-            with io.FileIO(self._shard) as file:
-                data = os.pread(file.fileno(), size, self._place.offset + block * BLOCK_BYTES)
+            data = read_part(self._shard, (self._place.offset, self._place.size), block * BLOCK_BYTES, size)
         except OSError as error:
             raise self._error(error.strerror or str(error)) from error
         if len(data) < size:
@@ -122,6 +121,8 @@ class IndexedSegment(OpenSegment):
         self.is_still = segment.stored.frame_period == 0
         self.start = segment.start
         self.end = segment.end or segment.stored.seconds
+        if manifest.url:  # where a look at the shard would cost as much as the clip
+            return
         try:
             size = os.path.getsize(segment.video)
         except OSError as error:

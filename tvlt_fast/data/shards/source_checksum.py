@@ -6,6 +6,7 @@ import zlib
 
 from ...errors import MediaError
 from ...media.segment import Member, OpenSegment
+from ...remote.blocks import read_part, size_of
 from ..sources.manifest import Manifest
 
 BLOCK_BYTES = 2**16
@@ -44,10 +45,9 @@ def _sample_of(path: str, member: Member | None) -> bytes:
     if os.path.isdir(path):  # of frames
         with os.scandir(path) as frames:
             return repr(sorted((frame.name, frame.stat().st_size) for frame in frames)).encode()
-    member = member or Member(path, 0, os.path.getsize(path))
+    member = member or Member(path, 0, size_of(path))
     size = member.size
-    with open(member.archive, "rb") as file:
-        step = max((size - BLOCK_BYTES) / (BLOCKS - 1), BLOCK_BYTES)
-        places = [place for number in range(BLOCKS) if (place := round(number * step)) < size]
-        blocks = [os.pread(file.fileno(), min(BLOCK_BYTES, size - at), member.offset + at) for at in places]
+    step = max((size - BLOCK_BYTES) / (BLOCKS - 1), BLOCK_BYTES)
+    places = [place for number in range(BLOCKS) if (place := round(number * step)) < size]
+    blocks = [read_part(member.archive, (member.offset, size), at, min(BLOCK_BYTES, size - at)) for at in places]
     return b"".join([str(size).encode(), *blocks])

@@ -11,7 +11,7 @@ import logging
 import os
 import re
 import tarfile
-from collections.abc import Callable
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ import pyarrow.parquet
 from ... import files
 from ...errors import DataError
 from ...media.recent import cache_folder
+from ...remote import blocks, store
 from . import tables
 from .folders import split_named
 from .listing import AUDIO_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, as_text, path_below
@@ -35,6 +36,7 @@ TEXT_MEMBERS = {".txt": "text", ".cls": "label"}
 JSON_FIELDS = {"caption": "text", "url": "group"} | {name: name for name in ("text", "label", "split", "fold", "group")}
 UNREADABLE = "#unreadable"
 MAX_TEXT_BYTES = 2**24
+HEADER_BLOCK_BYTES = 2**17  # of a tar in object storage, so that indexing skips most of each video
 USUAL_SUFFIXES = {"video": ".mp4", "image": ".png", "audio": ".wav"}  # for a nameless file; only its content is read
 ROWS_AT_ONCE = 16  # of Parquet, each of which may hold a long video
 
@@ -43,27 +45,46 @@ Row = dict[str, Any]
 logger = logging.getLogger("tvlt_fast")
 
 
-def is_archive(path: Path) -> bool:
-    if path.suffix.lower() not in PARQUET_SUFFIXES:
-        return path.suffix.lower() == TAR_SUFFIX
+def is_archive(path: str | Path) -> bool:
+    suffix = Path(path).suffix.lower()
+    if suffix not in PARQUET_SUFFIXES:
+        return suffix == TAR_SUFFIX
     try:
-        return bool(_media_columns(pyarrow.parquet.read_schema(path)))
+        return bool(_media_columns(pyarrow.parquet.read_schema(_for_arrow(path))))
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} cannot be read: {error}") from error
 
 
+def _for_arrow(path: str | Path) -> Any:
+    return blocks.RemoteFile(str(path)) if store.is_url(path) else Path(path)
+
+
 def read_archives(source: Path, root: Path, names: list[str]) -> Manifest:
     """Join the rows of the archives with these `names` below `root`. A name such as train-0001.tar gives a split."""
+    return _joined(str(source), root, {name: _local_index(Path(path_below(root, name)).absolute()) for name in names})
+
+
+def read_remote_archives(source: str, root: Path, folder: str, found: dict[str, store.Info]) -> Manifest:
+    """Do the same for the objects `found` below the URL `folder`, several at a time."""
+
+    def index(name: str) -> tuple[pa.Table, str]:
+        url = store.joined(folder, name)
+        table, holder = _cached(url, url, repr(tuple(found[name])))
+        return table, name if holder == url else holder
+
+    with ThreadPool(blocks.THREADS) as threads:  # which, unlike an executor's, do not hold up Ctrl-C
+        return _joined(source, root, dict(zip(found, threads.map(index, found, chunksize=1), strict=True)))
+
+
+def _joined(source: str, root: Path, indexes: dict[str, tuple[pa.Table, str]]) -> Manifest:
     parts = []
-    for name in names:
-        path = Path(path_below(root, name)).absolute()
-        index, holder = _cached(path, _index_tar if path.suffix.lower() == TAR_SUFFIX else _unpack_parquet)
+    for name, (index, holder) in indexes.items():
         columns = dict(zip(index.column_names, index.columns, strict=True))
         for column in {"video", "audio"} & columns.keys():
             columns[column] = pa.array(
                 [member and f"{name}/{member}" for member in index[column].to_pylist()], pa.string()
             )
-        columns[ARCHIVE] = pa.repeat(as_text(str(holder)), len(index))
+        columns[ARCHIVE] = pa.repeat(as_text(holder), len(index))
         if "split" not in columns and (split := _split_of(name)):
             columns["split"] = pa.repeat(split, len(index))
         parts.append(pa.table(columns))
@@ -71,7 +92,7 @@ def read_archives(source: Path, root: Path, names: list[str]) -> Manifest:
         table = pa.concat_tables(parts, promote_options="permissive")
     except pa.ArrowException as error:
         raise DataError(f"{source}: its archives give one column different types: {error}") from error
-    return Manifest.of(str(source), root, table)
+    return Manifest.of(source, root, table)
 
 
 def _split_of(name: str) -> str | None:
@@ -79,19 +100,27 @@ def _split_of(name: str) -> str | None:
     return next(filter(None, map(split_named, [*folders, *re.split(r"[-_.]", file)])), None)
 
 
-def _cached(path: Path, make_index: Callable[[Path, Path], pa.Table]) -> tuple[pa.Table, Path]:
-    """Give an archive's index, which is made again only if it has changed, and the file that holds its members."""
-    stem = cache_folder() / "archives" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
-    index_file = stem.with_suffix(".parquet")
-    holder = path if path.suffix.lower() == TAR_SUFFIX else stem.with_suffix(".bin")
+def _local_index(path: Path) -> tuple[pa.Table, str]:
     try:
         status = path.stat()
-        stamp = f"{CACHE_VERSION} {status.st_size} {status.st_ctime_ns}".encode()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error}") from error
+    return _cached(str(path), os.path.realpath(path), f"{status.st_size} {status.st_ctime_ns}")
+
+
+def _cached(path: str, real_path: str, version: str) -> tuple[pa.Table, str]:
+    """Give an archive's index, which is made once for each `version`, and the file that holds its members."""
+    stem = cache_folder() / "archives" / hashlib.sha256(os.fsencode(real_path)).hexdigest()[:32]
+    index_file = stem.with_suffix(".parquet")
+    is_tar = path.lower().endswith(TAR_SUFFIX)
+    unpacked = stem.with_suffix(".bin")
+    stamp = f"{CACHE_VERSION} {version}".encode()
+    try:
         stem.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(stem.with_suffix(".lock")):  # every rank opens the data
-            index = _stored_index(index_file, stamp) if holder.exists() else None
+            index = _stored_index(index_file, stamp) if is_tar or unpacked.exists() else None
             if index is None:
-                index = make_index(path, holder)
+                index = _index_tar(path) if is_tar else _unpack_parquet(path, unpacked)
                 index = index.replace_schema_metadata((index.schema.metadata or {}) | {b"stamp": stamp})
                 with files.atomically(index_file) as partial:
                     pyarrow.parquet.write_table(index, partial, write_page_checksum=True)
@@ -99,7 +128,7 @@ def _cached(path: Path, make_index: Callable[[Path, Path], pa.Table]) -> tuple[p
         raise DataError(f"{path} cannot be read, or indexed in {stem.parent}: {error}") from error
     if problem := index.schema.metadata.get(b"problem"):
         logger.warning("%s %s", path, problem.decode())
-    return index.replace_schema_metadata(), holder
+    return index.replace_schema_metadata(), path if is_tar else str(unpacked)
 
 
 def _stored_index(path: Path, stamp: bytes) -> pa.Table | None:
@@ -110,11 +139,11 @@ def _stored_index(path: Path, stamp: bytes) -> pa.Table | None:
     return index if (index.schema.metadata or {}).get(b"stamp") == stamp else None
 
 
-def _index_tar(path: Path, _holder: Path) -> pa.Table:
+def _index_tar(path: str) -> pa.Table:
     """Make a row of the files that share a key, which is their path up to the first dot of their name."""
     samples: dict[str, Row] = collections.defaultdict(dict)
-    size = path.stat().st_size
-    with path.open("rb") as file:
+    size = blocks.size_of(path)
+    with blocks.open_binary(path, HEADER_BLOCK_BYTES) as file:
         try:
             tar = tarfile.TarFile(fileobj=file)
         except tarfile.TarError as error:
@@ -187,10 +216,10 @@ def _media_columns(schema: pa.Schema) -> dict[str, str]:
     return found
 
 
-def _unpack_parquet(path: Path, holder: Path) -> pa.Table:
+def _unpack_parquet(path: str, holder: Path) -> pa.Table:
     """Copy the media out, once: Parquet can give one row's bytes only by decoding its whole group of rows."""
     logger.info("%s: copying its media to %s, once", path, holder.parent)
-    parquet = pyarrow.parquet.ParquetFile(path, buffer_size=2**20)
+    parquet = pyarrow.parquet.ParquetFile(_for_arrow(path), buffer_size=2**20)
     media = _media_columns(parquet.schema_arrow)
     rows: list[Row] = []
     with files.atomically(holder) as partial, partial.open("wb") as file:

@@ -19,6 +19,7 @@ from ...errors import DataError, MediaError
 from ...media import captions
 from ...media.captions import Cue
 from ...media.segment import Member, Segment, ShardEntry
+from ...remote import store
 from .cells import decoded
 from .listing import as_text, path_below
 from .tables import ROW, read_table
@@ -44,6 +45,7 @@ class Manifest:
     name: str  # for messages
     root: Path  # what relative paths start from
     table: pa.Table
+    url: str = ""  # what they start from instead, in object storage; `root` then holds copies of the tables
 
     @classmethod
     def read(cls, path: Path, aliases: Mapping[str, tuple[str, ...]] | None = None) -> Self:
@@ -98,24 +100,28 @@ class Manifest:
     def cell(self, row: int, column: str) -> Any:
         return decoded(column, self.table[column][row].as_py()) if self.has(column) else None
 
+    def path_of(self, name: str) -> str:
+        """Give the path of the file that a cell names. Only a source in object storage gives URLs."""
+        return store.joined(self.url, name) if self.url and not os.path.isabs(name) else path_below(self.root, name)
+
     def segment(self, row: int) -> Segment:
         video, audio, start, end = (self.cell(row, column) for column in ("video", "audio", "start", "end"))
         if self.is_prepared:  # its frames are painted already, and its other columns are the user's own
             stored = ShardEntry(*(self.cell(row, column) for column in STORED_COLUMNS))
-            return Segment(str(self.root / video), None, start or 0.0, end, stored)
+            return Segment(self.path_of(video), None, start or 0.0, end, stored)
         members = {}
         for column, name in (("video", video), ("audio", audio)):
             if (offset := self.cell(row, f"#{column}_offset")) is not None:
-                archive = path_below(self.root, self.cell(row, ARCHIVE))
-                members[path_below(self.root, name)] = Member(archive, offset, self.cell(row, f"#{column}_size"))
+                archive = self.path_of(self.cell(row, ARCHIVE))
+                members[self.path_of(name)] = Member(archive, offset, self.cell(row, f"#{column}_size"))
         boxes_file = self.cell(row, "boxes_file")
         return Segment(
-            path_below(self.root, video),
-            audio and path_below(self.root, audio),
+            self.path_of(video),
+            audio and self.path_of(audio),
             start or 0.0,
             end,
             frame_rate=self.cell(row, "folder_frame_rate"),
-            boxes_file=boxes_file and str(self.root / boxes_file),
+            boxes_file=boxes_file and self.path_of(boxes_file),
             drawn_boxes=(boxes_file and self.cell(row, "drawn_boxes")) or (),
             members=members,
         )
@@ -165,7 +171,7 @@ class Manifest:
         """Find the caption file that the row's cell names, or else the one beside its video."""
         given = self.cell(row, "captions")
         if given is not None or self.is_prepared or self.has(ARCHIVE):
-            return str(self.root / given) if isinstance(given, str) else None
+            return self.path_of(given) if isinstance(given, str) else None
         try:
             return captions.beside(self.segment(row).video)
         except MediaError:

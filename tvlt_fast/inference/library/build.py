@@ -67,6 +67,8 @@ def index(
     hears = "sound" in projector.widths
     reading = dataclasses.replace(reading, needs=Needs(sound=hears, frames_required=not hears))
     manifest = open_source(data)
+    if manifest.url:
+        raise DataError(f"{manifest.name} is in object storage; an index needs its videos on a disk")
     source = os.path.abspath(os.path.expanduser(data)) if data != "demo" else "demo"
 
     with init_distributed(loaded.device.type) as ranks, contextlib.ExitStack() as held:

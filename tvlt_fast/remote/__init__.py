@@ -1,0 +1,1 @@
+"""Object storage, through fsspec: `store` makes the requests, and `blocks` reads media by ranges."""
