@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import os
 from os import PathLike
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -108,6 +110,6 @@ def _check_length(file: Container, seconds: float) -> None:
         raise file.error(f"the window is {seconds:.0f} s long; the limit is {MAX_SECONDS} s, so pass start and end")
 
 
-def _open(path: str | os.PathLike) -> Container:
+def _open(path: str | PathLike) -> Container:
     """Open a local file, even if its name looks like a URL."""
     return Container(Path(path), name=os.fspath(path))
