@@ -63,6 +63,9 @@ class ValidationSettings(Settings):
     )
     max_bad_steps: int = setting(20, "stop after this many non-finite steps in a row", low=1, resumable=True)
     log_every: int = setting(10, "steps between rows of metrics", low=1, resumable=True)
+    tracker: str = setting(
+        "none", "also log to Weights & Biases or MLflow", choices=("none", "wandb", "mlflow"), resumable=True
+    )
     save_every: int = setting(1000, "steps between checkpoints, each with a validation", low=1, resumable=True)
     keep: int = setting(3, "the latest checkpoints to keep, besides the best", low=2, resumable=True)
     patience: int = setting(0, "stop after so many validations with no new best, and keep the best", resumable=True)

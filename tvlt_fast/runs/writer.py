@@ -13,6 +13,7 @@ from ..recipes.recipe import Recipe
 from . import best, checkpoints, run_folder
 from .logs import Logs, unreadable_files
 from .start import RunStarter, Start
+from .tracking.tracker import leave_pictures
 
 Result = TypeVar("Result")
 Row = dict[str, Any]
@@ -71,6 +72,8 @@ class RunWriter:
         def write() -> best.Standing:
             self._logs.metrics({"step": self.saved_step} | row)
             self._logs.pictures(self.saved_step, pictures)
+            if self._recipe.training.tracker != "none":
+                leave_pictures(self.run, self.saved_step, pictures)
             best.record_score(self.run, self.checkpoint, score)
             best.prune(self.run, self._recipe.training.keep)
             return best.read_standing(self.run, self.validation_set)

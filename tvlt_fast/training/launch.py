@@ -33,6 +33,7 @@ from ..runs.logs import METRICS_FILE
 from ..runs.row_record import refuse_unequal_data
 from ..runs.run_record import open_data_of
 from ..runs.start import RunStarter, Start
+from ..runs.tracking import services, tracker
 from ..runs.writer import RunWriter
 from ..tasks import TASKS, Task
 from . import process
@@ -97,6 +98,7 @@ def run_recipe(
     """Train to the end of the run. Raises Stopped after a signal."""
     if recipe.training.precision == "int8":
         raise SettingError("int8 is for inference: train in the default precision, and give it to predict or eval")
+    tracker.check_installed(recipe.training.tracker)
     with contextlib.ExitStack() as held:
         ranks = held.enter_context(init_distributed(recipe.training.device))
         held.enter_context(process.borrowed_for(ranks.device))
@@ -119,15 +121,43 @@ def run_recipe(
             _say_finished(run, start.ending)
             if model is not None:
                 _task_for(recipe, model, run, manifest)
-            outcome = Outcome(run, start.ending.step, _last_row(run))
+            with _tracked(run, recipe, ranks, start.ending.step):  # it sends what an outage held back
+                outcome = Outcome(run, start.ending.step, _last_row(run))
         else:
             loop = _build_loop(recipe, manifest, starter, start, ranks, model, held)
-            loop.run(report)
+            with _tracked(run, recipe, ranks, loop.step):
+                loop.run(report)
+                if ranks.is_main and recipe.training.tracker != "none":
+                    _leave_confusion(run, loop)
             outcome = Outcome(run, loop.step, _last_row(run), loop.scores)
         if model is not None:  # so that `predict` and `evaluate` find its clips and its held-out rows
             model.origin = Origin(os.path.abspath(run), _document(run))
             model.recipe = dict(model.origin.document["recipe"])
         return outcome
+
+
+@contextlib.contextmanager
+def _tracked(run: Path, recipe: Recipe, ranks: Ranks, step: int) -> Iterator[None]:
+    if recipe.training.tracker == "none" or not ranks.is_main:
+        yield
+        return
+    sending = tracker.Tracker(run, recipe, step)
+    ending = services.FAILED
+    try:
+        yield
+        ending = services.FINISHED
+    except Stopped:
+        ending = services.STOPPED
+        raise
+    finally:
+        sending.close(ending)
+
+
+def _leave_confusion(run: Path, loop: Loop) -> None:
+    if loop.scores and loop.scores.confusion is not None:
+        from ..inference.pictures import draw_confusion, save_figure  # matplotlib is slow to import
+
+        save_figure(draw_confusion(loop.scores), tracker.picture_path(run, "confusion", loop.step), overwrite=True)
 
 
 def _build_loop(
