@@ -43,6 +43,7 @@ def test_prepare_resumes_and_repairs_in_a_bucket_and_writes_the_local_bytes(rows
         write(rows, out)
     with pytest.raises(DataError, match=f"^{out} is only partly prepared"):
         open_source(out)
+    monkeypatch.setattr(store, "PATIENCE", 60)
     bucket.fail("failure", 0, method="PUT")
     bucket.requests()
     write(rows, out)

@@ -120,7 +120,7 @@ def test_missing_and_shortened_objects_are_skipped_like_files(data, bucket, tmp_
 
 def test_a_window_of_a_long_video_costs_few_blocks_and_the_cache_is_bounded(bucket, tmp_path, monkeypatch):
     (tmp_path / "videos").mkdir()
-    write_video(tmp_path / "videos/long.mp4", 30)
+    write_video(tmp_path / "videos/long.mp4", 60)
     prepare(open_source(tmp_path / "videos"), tmp_path / "shards", SETTINGS, 0)
     url = bucket.upload(tmp_path / "shards")
     size = (tmp_path / "shards/shard-000000.tar").stat().st_size
