@@ -1,4 +1,5 @@
 import io
+import json
 import logging
 import shutil
 import tarfile
@@ -181,6 +182,9 @@ def test_a_manifest_in_a_bucket_names_only_that_buckets_files(data, bucket):
         bucket.client.pipe_file(table, f"video\n{video}\n{cell}\n".encode())
         with pytest.raises(DataError, match=f"^{table}, row 3: video is not in {bucket.url};"):
             open_source(table)
+    member = {"video": "a.mp4", "#archive": str(data / "tars/0.tar"), "#video_offset": 512, "#video_size": 512}
+    bucket.client.pipe_file(f"{table}.jsonl", json.dumps(member).encode())
+    assert open_source(f"{table}.jsonl").segment(0).files() == [f"{bucket.url}/tables/a.mp4"]
 
 
 def test_a_playlist_in_a_bucket_opens_no_local_file(data, bucket):

@@ -18,7 +18,7 @@ from ..shards import shard_index
 from . import archives, contents, tables
 from .folder_tables import METADATA_FILES
 from .listing import MEDIA_SUFFIXES
-from .manifest import Manifest
+from .manifest import MEMBER_COLUMNS, Manifest
 
 PATH_COLUMNS = ("video", "audio", "captions", "boxes_file")
 
@@ -46,7 +46,7 @@ def _open_file(url: str, local: Path) -> Manifest:
     if not name.lower().endswith(tables.SUFFIXES):
         raise DataError(f"{url} is not a folder, a video, a sound, a tar or a manifest ({', '.join(tables.SUFFIXES)})")
     with copies.copied(folder, found, local):
-        return Manifest.read(local / name, {"video": ("file_name",)})
+        return _without_members(Manifest.read(local / name, {"video": ("file_name",)}))
 
 
 def _open_folder(url: str, local: Path) -> Manifest:
@@ -66,7 +66,7 @@ def _open_folder(url: str, local: Path) -> Manifest:
                 f"{url} looks like {published[0]}, whose layout is read only from a disk. Run `tvlt-fast prepare` on "
                 "a local copy with a URL as --out, or list the files in a manifest"
             )
-        return contents.read_media(local, found)
+        return _without_members(contents.read_media(local, found))
 
 
 def _tables_among(names: Iterable[str]) -> list[str]:
@@ -86,6 +86,11 @@ def _has(mark: str, names: Iterable[str]) -> bool:
     return any(map(pattern.match, names))
 
 
+def _without_members(manifest: Manifest) -> Manifest:
+    """Drop the columns that only our own index of an archive may have, as they can name a local file."""
+    return dataclasses.replace(manifest, table=manifest.table.drop_columns(list(filter(manifest.has, MEMBER_COLUMNS))))
+
+
 def _within_bucket(manifest: Manifest) -> Manifest:
     """Refuse cells that lead out of the source's bucket, and write its URLs as paths from the source's folder."""
     protocol, _, folder = manifest.url.partition("://")
@@ -100,11 +105,13 @@ def _within_bucket(manifest: Manifest) -> Manifest:
     if manifest.has("folder_frame_rate") and not manifest.is_prepared:
         raise DataError(f"{manifest.name}: folders of frames are read only from a disk; prepare them there first")
     table = manifest.table
-    for column in ("video",) if manifest.is_prepared else PATH_COLUMNS:
+    for column in ("video", "captions") if manifest.is_prepared else PATH_COLUMNS:
         if not manifest.has(column) or pa.types.is_nested(table[column].type):
             continue
         cells = manifest.text(column).combine_chunks()
-        is_unusual = pc.match_substring_regex(cells, r"^/|^[\w+:]+://|^\.\./|^[^\[].*/\.\./").fill_null(False)
+        is_unusual = pc.match_substring_regex(cells, r"^/|^[\w+:]+://|(^|/)\.\./").fill_null(False)
+        if column == "captions":  # which may be listed in their cell
+            is_unusual = pc.and_not(is_unusual, pc.ends_with(cells, "]").fill_null(False))
         paths = pa.array([from_folder(cell) for cell in cells.filter(is_unusual).to_pylist()], pa.string())
         if len(paths):
             cells = pc.replace_with_mask(cells, is_unusual, paths)

@@ -51,11 +51,10 @@ class Tracker:
         (run / FOLDER).mkdir(exist_ok=True)
         arguments = self._name, run / FOLDER, run / METRICS_FILE, json.dumps(recipe.fields()), step
         self._sender = subprocess.Popen(
-            # Without -P, a folder named wandb or mlflow in the working directory could hide the library.
-            [sys.executable, "-P", "-m", f"{__package__}.sender", *map(str, arguments)],
+            [sys.executable, "-m", f"{__package__}.sender", *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=2,  # standard output is for results
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},  # to import what we import
             text=True,
             start_new_session=True,  # so that Ctrl-C reaches only the trainer
         )
