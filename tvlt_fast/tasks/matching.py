@@ -101,8 +101,8 @@ class Matching(PlannedObjective):
         cosines = cosines.index_select(0, ops.to_device(torch.tensor([said for said, _ in pairs]), video.device))
         chosen = cosines.where(ops.to_device(allowed, video.device), -torch.inf).argmax(1)
         frame_counts = [batch.frame_counts[shown] for _, shown in pairs]
-        video = self.model.video_patches(batch.video.index_select(0, chosen), frame_counts)
-        return unmerged(video)  # the host, which plans the merging, does not know what was chosen
+        patches = self.model.video_patches(batch.video.index_select(0, chosen), frame_counts)
+        return unmerged(patches)  # the host, which plans the merging, does not know what was chosen
 
 
 class MatchEvaluator(Evaluator):
