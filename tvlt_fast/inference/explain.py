@@ -101,7 +101,7 @@ def _windows(loaded: Loaded, manifest: Manifest) -> Rows:
 
 def _batch_of(wanted: ClipInfo, rows: Rows) -> Batch:
     """Read the file again for one of its windows, as those of a long file would not all fit in memory."""
-    found = []
+    found: list[Batch] = []
 
     def keep_wanted(batch: Batch) -> Tensor:
         found.extend(batch.subset([place]) for place, clip in enumerate(batch.clips) if clip.window == wanted.window)
@@ -127,8 +127,8 @@ def _heat_of_patches(model: Tvlt, batch: Batch, direction: Tensor) -> dict[str, 
     """Return the heat of the one clip's "video" and "audio", [time steps, rows, columns], if it has them."""
     planner = Planner(model.config, batch.video.device)
     language = language_of(model, batch)
-    given = {"video": unmerged(own_patches(model, batch)), "audio": language}
-    given = {name: patches for name, patches in given.items() if isinstance(patches, Patches) and patches.counts.any()}
+    both = {"video": unmerged(own_patches(model, batch)), "audio": language}
+    given = {name: patches for name, patches in both.items() if isinstance(patches, Patches) and patches.counts.any()}
     clip = {name: _in_unit_range(patches.source) for name, patches in given.items()}
     sums = {name: torch.zeros_like(values) for name, values in clip.items()}
     for step in range(STEPS):

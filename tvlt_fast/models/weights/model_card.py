@@ -13,8 +13,8 @@ from . import checksums, storage
 CARD_FILE = "README.md"
 MAX_LABELS = 1000  # that a card lists; config.json has them all
 # The settings with text for a value that a card shows. Any other text may be a path, or the name of something private.
-NAMED_CHOICES = ("task", "modality", "optimizer", "schedule", "precision", "language", "pooling", "activation")
-NAMED_CHOICES += ("audio_patch",)
+NAMED_CHOICES = {"task", "modality", "optimizer", "schedule", "precision"}
+NAMED_CHOICES |= {"language", "pooling", "activation", "audio_patch"}
 PIPELINES = {"audio": "audio-classification", "video": "video-classification", "both": "video-classification"}
 VALIDATION = "validation_"
 
