@@ -59,7 +59,7 @@ def search(
             raise SettingError(f"{data} is an index, whose stride was set when it was made")
         folder = Path(data).expanduser().absolute()
         version = _version_of(run), str(store.read_catalogue(folder)["settings"])  # it may have been made anew
-        opened = _open_index(run, version, folder, **overrides)
+        opened = _open_index(run if isinstance(run, nn.Module) else os.fspath(run), version, folder, **overrides)
         loaded = opened.loaded
         hits = opened.search(query, top, rerank=rerank, by=by, find=find, per_file=per_file)
     elif rerank is not None or by not in (None, "sound") or find != "video":
