@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import LogisticRegression
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
@@ -44,6 +45,17 @@ def logistic_regression(features: Features, train: list[Row], val: list[Row], te
 
     best = max(STRENGTHS, key=lambda strength: accuracy(strength, x_train, train, x_val, val))
     return accuracy(best, np.concatenate([x_train, x_val]), train + val, x_test, test)
+
+
+def ridge_recall(pixels: Tensor, rows: list[Row], test_pixels: Tensor, test_rows: list[Row]) -> float:
+    """Return text-to-video recall at 10, by ridge regression from a clip's pixels to its words."""
+    vectorizer = CountVectorizer(token_pattern=r"\w+")
+    words = vectorizer.fit_transform(row["text"] for row in rows).toarray()
+    model = RidgeCV(np.logspace(2, 8, 7)).fit(pixels.numpy(), words)
+    guessed = F.normalize(torch.tensor(model.predict(test_pixels.numpy()) - words.mean(0)))
+    asked = torch.tensor(vectorizer.transform(row["text"] for row in test_rows).toarray() - words.mean(0))
+    scores = asked @ guessed.T
+    return ((scores >= scores.diag()[:, None]).sum(1) <= 10).double().mean().item()
 
 
 def _tower(inputs: int) -> nn.Module:

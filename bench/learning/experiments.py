@@ -16,6 +16,7 @@ from torch import Tensor
 
 import tvlt_fast
 from tvlt_fast import files
+from tvlt_fast.recipes.recipe import Recipe
 from tvlt_fast.tasks.alignment import project_clips
 
 from . import baselines
@@ -182,6 +183,23 @@ def sibling(recipe: str, metric: str, **fields: Any) -> Callable[[Trial], Scores
     return experiment
 
 
+def vatt_baseline(**fields: Any) -> Callable[[Trial], Scores]:
+    """Regress the words on the very frames that `vatt-tiny` is scored on, and on how they differ from their mean."""
+
+    def pixels(table: Table, split: str) -> Tensor:
+        settings = dataclasses.asdict(Recipe.load("vatt-tiny", **fields).clips)
+        dataset = tvlt_fast.ClipDataset(table.path, split, training=False, **settings)
+        frames = tvlt_fast.collate([dataset[row] for row in range(len(dataset))]).video.float().mean(2)
+        return torch.cat([frames, frames - frames.mean(1, keepdim=True)], 1).flatten(1)
+
+    def experiment(trial: Trial) -> Scores:
+        table = trial.table("grid_sentences")
+        train, test = ((pixels(table, split), table.rows(split)) for split in ("train", "test"))
+        return {"r10, test": baselines.ridge_recall(*train, *test)}
+
+    return experiment
+
+
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     table: str
@@ -206,8 +224,10 @@ EXPERIMENTS = {
     "digits": Experiment("av_digits", digits, digits_baseline, baseline_is_seeded=True),
     "questions": Experiment("av_digits_vqa", questions, questions_baseline, baseline_is_seeded=True),
     "few-labels": Experiment("fsdd", few_labels),
-    "vatt": Experiment("grid_sentences", sibling("vatt-tiny", "r10")),
-    "vatt-long": Experiment("grid_sentences", sibling("vatt-tiny", "r10", epochs=30, **WHOLE_SENTENCE)),
+    "vatt": Experiment("grid_sentences", sibling("vatt-tiny", "r10"), vatt_baseline()),
+    "vatt-long": Experiment(
+        "grid_sentences", sibling("vatt-tiny", "r10", epochs=30, **WHOLE_SENTENCE), vatt_baseline(**WHOLE_SENTENCE)
+    ),
     "merlot": Experiment("grid_sentences", sibling("merlot-tiny", "pairwise_accuracy", epochs=15)),
     "reserve": Experiment("grid_sentences", sibling("reserve-tiny", "loss", epochs=15)),
 }
