@@ -192,7 +192,9 @@ def test_reconstruct_draws_the_original_and_spares_its_input(runs, tmp_path):
 
 def test_weights_that_were_not_trained_for_a_command_are_refused(runs, clips, tmp_path):
     video = clips.parent / "000.mp4"
-    tvlt_fast.export(tvlt_fast.Tvlt.from_pretrained(runs["retrieval"]), whole := tmp_path / "whole.ckpt", "authors")
+    tvlt_fast.export(tvlt_fast.Tvlt.from_pretrained(runs["retrieval"]), tmp_path / "export.ckpt", "authors")
+    whole = tmp_path / "whole.ckpt"
+    torch.save(dict(torch.load(tmp_path / "export.ckpt")), whole)  # as the authors save it, without our recipe
     torch.save(
         {name: each for name, each in torch.load(whole).items() if "matching" not in name}, tmp_path / "bare.ckpt"
     )
