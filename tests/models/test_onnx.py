@@ -122,5 +122,5 @@ def test_what_a_graph_cannot_hold_is_refused(config, message, tmp_path):
 
 def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(TvltError, match=r"onnxscript: pip install 'tvlt-fast\[onnx\]'"):
+    with pytest.raises(TvltError, match=r"onnxscript: pip install -e '.\[onnx\]'"):
         tvlt_fast.export(model_of({}), tmp_path / "model.onnx", "onnx")

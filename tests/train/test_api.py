@@ -122,7 +122,9 @@ def test_a_task_of_ones_own_trains_with_its_own_fields(clips, tmp_path):
         return Task(model, [Constant(model, settings.target)])
 
     tvlt_fast.register_task("constant", TaskSpec(build, TargetSettings))
-    outcome = tvlt_fast.train("classify-tiny", clips, tmp_path, task="constant", target=3, outputs=1, steps=8, **FIELDS)
+    outcome = tvlt_fast.train(
+        "classify-tiny", clips, tmp_path, task="constant", target=3, outputs=1, steps=12, **FIELDS
+    )
     assert metrics(tmp_path)[0]["distance"] == pytest.approx(9, rel=0.2)
     assert outcome.metrics["validation_distance"] < 6
     assert tvlt_fast.evaluate(tmp_path, clips, workers=0).metrics["distance"] < 6

@@ -7,7 +7,7 @@ from typing import Any
 from ..batch import Cells
 from ..errors import SettingError
 from ..tasks import TASKS
-from .presets import SIZED_FIELDS
+from .presets import MUST_BE_GIVEN, SIZED_FIELDS
 from .recipe import Recipe, fields_of
 
 MIN_BATCH = 8
@@ -31,7 +31,8 @@ def for_new_run(recipe: Recipe, rows: int, cells: Iterable[Cells], world_size: i
     if settings.max_epochs:
         every = max(math.ceil(recipe.training.steps / VALIDATIONS), settings.log_every)
         recipe = _defaulted(recipe, {"save_every": min(every, settings.save_every)})
-    _refuse_endless(recipe, rows)
+    if settings.init != MUST_BE_GIVEN:  # which is the more useful error
+        _refuse_endless(recipe, rows)
     return recipe
 
 

@@ -96,7 +96,7 @@ def to_onnx(model: Tvlt) -> bytes:
         import onnxruntime
         import onnxscript  # noqa: F401 (torch's exporter needs it)
     except ImportError as error:
-        raise TvltError(f"the onnx format needs {error.name}: pip install 'tvlt-fast[onnx]'") from error
+        raise TvltError(f"the onnx format needs {error.name}: pip install -e '.[onnx]'") from error
     _check_exportable(model)
     model = copy.deepcopy(model, {id(model.decoder): None})
     graph = _Graph(model).to("cpu", torch.float32).eval().requires_grad_(False)
