@@ -207,9 +207,9 @@ def test_weights_that_were_not_trained_for_a_command_are_refused(runs, clips, tm
         (("train", "merlot-choice", "--data", clips, "--out", tmp_path / "run"), "pass --init with a merlot run"),
     ]:
         assert message in cli(*arguments, status=1).stderr
-    assert as_json("predict", whole, video, "--recipe", "retrieval-tiny") == as_json(
-        "predict", runs["retrieval"], video
-    )
+    expected = as_json("predict", runs["retrieval"], video)
+    assert as_json("predict", tmp_path / "export.ckpt", video) == expected
+    assert as_json("predict", tmp_path / "export.ckpt", video, "--recipe", "retrieval-tiny") == expected
 
 
 def test_no_message_lets_a_name_command_the_terminal(runs, clips, tmp_path):
