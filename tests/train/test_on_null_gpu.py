@@ -70,8 +70,10 @@ def full_clips(tmp_path_factory):
 def test_the_base_model_trains_by_default(full_clips, tmp_path, sm, mib):
     recipes = "pretrain", "classify"
     variables = {"NULL_GPU_MIB": mib, "TVLT_BACKEND": "kernel" if sm == 86 else "auto"}
-    for sizes, row in null_gpu.call(train_with_defaults, recipes, full_clips, tmp_path, sm=sm, **variables).values():
-        assert sizes in ([32, 16], [32, 16, 8])
+    results = null_gpu.call(train_with_defaults, recipes, full_clips, tmp_path, sm=sm, **variables)
+    assert results["pretrain"][0] in ([32, 16], [32, 16, 8])
+    assert results["classify"][0] == [32]  # which fits, as it drops half the patches
+    for _sizes, row in results.values():
         assert row["peak_gib"] < mib / 1024
         assert ("loss_scale" in row) == (sm == 75)
 
