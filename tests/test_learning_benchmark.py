@@ -1,6 +1,7 @@
 """The learning benchmark, short, on generated data with the real sets' difficulties."""
 
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tvlt_fast
 from bench.learning import __main__ as learning
 from bench.learning import experiments
 from bench.learning.tables import write_table
+from tvlt_fast.files import read_json_lines
 from tvlt_fast.media.encode import VideoWriter
 
 CLASSES = 4
@@ -93,3 +95,9 @@ def test_classify_hears_a_word_beside_many_video_patches(talking_heads, tmp_path
 def test_classify_reads_faint_lips_because_it_magnifies_motion(talking_heads, tmp_path):
     assert top1(talking_heads, tmp_path / "default", modality="video", steps=150) > 0.8
     assert top1(talking_heads, tmp_path / "plain", modality="video", steps=150, motion_gain=1.0) < 0.5
+
+
+def test_the_manuals_table_is_that_of_the_result_file():
+    root = Path(__file__).parents[1]
+    table = learning.table_of(read_json_lines(root / "bench/results/learning.jsonl"))
+    assert table in (root / "docs/learning.md").read_text()
