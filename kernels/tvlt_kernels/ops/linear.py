@@ -1,4 +1,4 @@
-"""A linear layer on cuBLAS that takes part in `fused_gradient_accumulation`."""
+"""A linear layer on the device's fastest library, which takes part in `fused_gradient_accumulation`."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..main_grad import main_grad_of, weight_gradient
+from ..onednn import fastest_linear
 from ..tensors import check_tensor, compute_dtype
 from ..working_weights import working_copy
 
@@ -22,7 +23,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         check_tensor("bias", bias, weight.shape[:1], device=x.device)
     weight = working_copy(weight, dtype)
     if torch.compiler.is_compiling() or main_grad_of(weight) is None:
-        return F.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+        return fastest_linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
     return _AccumulatingLinear.apply(x.to(dtype), weight, bias)
 
 

@@ -1,13 +1,13 @@
 """Tokens from the chosen patches only; the others are never read."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import requirements
 from ..backend.choice import run
 from ..backend.op import Backend, Draw, Op, Variant, define
 from ..device_code import patch_embedding as kernels
+from ..onednn import fastest_linear
 from ..tensors import check_tensor, compute_dtype
 from . import patches
 
@@ -39,7 +39,7 @@ def reference(source: Tensor, index: Tensor, heights: Tensor | None, weight: Ten
     chosen = patches.gather_patches(source, index, heights, weight.shape[2:], weight.dtype)
     slots = positions.shape[0]
     at = positions.index_select(0, index - index // slots * slots)  # not %, as in gather_patches
-    return (at + F.linear(chosen, weight.flatten(1))).to(positions.dtype)
+    return (at + fastest_linear(chosen, weight.flatten(1))).to(positions.dtype)
 
 
 def _example(draw: Draw, variant: Variant, tokens: int) -> tuple:
