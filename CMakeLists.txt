@@ -17,7 +17,7 @@ if(EXTENSION STREQUAL "_cuda")
 else()
   # torch has loaded libgomp by the time this module is, so the two share their threads.
   find_package(OpenMP REQUIRED)
-  set(KERNELS csrc/cpu/attention.cpp csrc/cpu/quantize.cpp)
+  set(KERNELS csrc/cpu/attention.cpp csrc/cpu/dot_products.cpp csrc/cpu/quantize.cpp)
   set_source_files_properties(
     ${KERNELS} PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma")
   # The binding comes first, so that where both have a copy of an inline function, the portable one is kept.

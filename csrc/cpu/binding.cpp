@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "../address.h"
+#include "dot_products.h"
 #include "int8.h"
 
 namespace {
@@ -40,6 +41,10 @@ void attention(MatrixFields queries, MatrixFields kv, uintptr_t cu_queries, uint
                   threads);
 }
 
+void dot_products(uintptr_t vectors, int64_t rows, int64_t width, uintptr_t query, uintptr_t out, int threads) {
+  tvlt::dot_products(Address{vectors}, rows, width, Address{query}, Address{out}, threads);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -48,4 +53,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("add_dequantize", &add_dequantize, without_gil);
   module.def("add_norm_quantize", &add_norm_quantize, without_gil);
   module.def("attention", &attention, without_gil);
+  module.def("dot_products", &dot_products, without_gil);
 }

@@ -7,13 +7,14 @@ from .backend.op import Draw, Op
 from .backend.scoring import Score, is_out_of_memory
 from .backend.survey import survey
 from .backend.trial import Choice
-from .device_code.int8 import has_cpu_extension
-from .device_code.int8 import obstacle as int8_obstacle
+from .device_code.avx512 import has_cpu_extension
+from .device_code.avx512 import obstacle as int8_obstacle
 from .device_code.log_mel import has_cuda_extension
 from .mel import BANDS, HOP, SAMPLE_RATE, STYLES, count_mel_frames
 from .ops.add_layer_norm import add_branch, add_layer_norm
 from .ops.add_layer_norm_folded import Folded, add_layer_norm_folded
 from .ops.attention import attention, qkv_attention, subset_attention
+from .ops.dot_products import dot_products
 from .ops.int8 import Product, Quantized, add_dequantize, add_norm_quantize, int8_linear, quantize
 from .ops.int8_attention import int8_attention
 from .ops.linear import linear
@@ -56,6 +57,7 @@ __all__ = [
     "compute_dtype",
     "count_mel_frames",
     "cumulative_lengths",
+    "dot_products",
     "fused_gradient_accumulation",
     "gather_patches",
     "has_cpu_extension",

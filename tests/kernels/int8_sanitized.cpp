@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "cpu/dot_products.h"
 #include "cpu/int8.h"
 
 namespace {
@@ -85,10 +86,21 @@ int64_t try_attention(int threads) {
   return count_unwritten(out, queries * width);
 }
 
+int64_t try_dot_products(int threads) {
+  const int64_t rows = between(0, 400);
+  const int64_t width = between(1, 260);
+  float* out = unwritten(rows);
+  tvlt::dot_products(guarded<uint16_t>(rows * width, 0, 15360), rows, width, floats(width), out, threads);  // 0 to 1
+  return count_unwritten(out, rows);
+}
+
 }  // namespace
 
 int main() {
   int64_t missed = 0;
-  for (int trial = 0; trial < 150; trial++) missed += try_rows(1 + trial % 3) + try_attention(1 + trial % 3);
+  for (int trial = 0; trial < 150; trial++) {
+    const int threads = 1 + trial % 3;
+    missed += try_rows(threads) + try_attention(threads) + try_dot_products(threads);
+  }
   std::printf("%ld outputs were not written\n", missed);
 }

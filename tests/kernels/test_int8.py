@@ -14,7 +14,7 @@ import tvlt_kernels as ops
 from tests.kernels.support import seeds, strided, token_counts
 from tvlt_kernels.backend import choice
 from tvlt_kernels.backend.op import CPU_OPS, Draw, Problem
-from tvlt_kernels.device_code import int8 as kernels
+from tvlt_kernels.device_code import avx512 as kernels
 from tvlt_kernels.ops.int8 import example_product
 
 HERE = Path(__file__).parent
@@ -229,6 +229,21 @@ def test_bad_arguments_are_named_before_any_address_is_passed():
 def test_kernels_stay_within_their_memory(tmp_path):
     sources = HERE.parents[1] / "csrc"
     flags = ["-std=c++17", "-O1", "-fopenmp", "-march=cascadelake", "-fsanitize=address,undefined", f"-I{sources}"]
-    files = HERE / "int8_sanitized.cpp", sources / "cpu/attention.cpp", sources / "cpu/quantize.cpp"
+    files = (
+        HERE / "int8_sanitized.cpp",
+        *(sources / f"cpu/{name}.cpp" for name in ("attention", "dot_products", "quantize")),
+    )
     subprocess.run(["g++", *flags, "-fno-sanitize-recover", *files, "-o", tmp_path / "sanitized"], check=True)
     assert subprocess.check_output(tmp_path / "sanitized", text=True) == "0 outputs were not written\n"
+
+
+@needs_kernels
+@given(seeds, st.sampled_from([0, 1, 7, 400]), widths)
+def test_dot_products_of_unit_vectors_are_within_float16s_precision(seed, rows, width):
+    draw = Draw("cpu", torch.float32, seed)
+    vectors = F.normalize(draw.normal(rows, width)).half()
+    query = F.normalize(draw.normal(width), dim=0)
+    exact = (vectors.double() @ query.double()).float()
+    got, expected = both(ops.dot_products, strided(vectors), strided(query))
+    torch.testing.assert_close(got, exact, rtol=0, atol=1e-6)
+    torch.testing.assert_close(expected, exact, rtol=0, atol=2**-10)

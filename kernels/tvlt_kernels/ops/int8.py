@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..backend.choice import run
 from ..backend.op import Backend, Draw, Op, Problem, Variant, define_for_cpu
-from ..device_code import int8 as kernels
+from ..device_code import avx512 as kernels
 from ..tensors import check_tensor
 from .mlp import ACTIVATIONS
 

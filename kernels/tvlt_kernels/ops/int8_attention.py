@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backend.choice import run
 from ..backend.op import Draw, Op, Variant, define_for_cpu
-from ..device_code import int8 as kernels
+from ..device_code import avx512 as kernels
 from ..tensors import INTEGERS, check_tensor
 from . import attention_reference
 from .attention import check_key_weights

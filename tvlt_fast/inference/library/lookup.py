@@ -7,6 +7,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+import tvlt_kernels as ops
+
 from ...data.sources.manifest import Manifest
 from . import store
 
@@ -44,12 +46,12 @@ class Lookup:
 
     def rough_scores(self, kind: str, query: Tensor) -> Tensor:
         """Score every window, in float16. One without this `kind` of vector gets minus infinity."""
-        scores = torch.empty(sum(map(len, self._parts)), dtype=torch.float16)
+        scores = torch.empty(sum(map(len, self._parts)))
         for part, own in zip(self._parts, self._by_part(scores), strict=True):
-            torch.mv(part.tensor(kind), query.half(), out=own)
+            own.copy_(ops.dot_products(part.tensor(kind), query))
             if not (is_present := part.tensor(f"has_{kind}").numpy()).all():
                 own.masked_fill_(torch.from_numpy(~is_present), -math.inf)
-        return scores.float()
+        return scores
 
     def best(self, kind: str, query: Tensor, rough_scores: Tensor, count: int) -> tuple[Manifest, list[float]]:
         """Return the `count` best windows, or as many as there are, best first, and their cosines."""

@@ -36,6 +36,8 @@ def obstacle() -> str | None:
         return "this processor lacks AVX-512 VNNI"
     if not has_cpu_extension():
         return "the CPU extension was not built; install g++, and then tvlt-fast again"
+    if not hasattr(extension(), "dot_products"):  # as after `git pull` in an editable install
+        return "the CPU extension is from an older release; install tvlt-fast again"
     return None
 
 
@@ -125,4 +127,15 @@ def int8_attention(
             of.vector(cu_queries), of.vector(cu_keys), cu_keys.shape[0] - 1, heads, of.vector(key_bias),
             out.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
+    return out
+
+
+@RegisteredOp
+def dot_products(vectors: Tensor, query: Tensor) -> Tensor:
+    out = query.new_empty(vectors.shape[0])
+    if not is_traced(vectors):
+        of = _Addresses()
+        extension().dot_products(
+            of.vector(vectors), *vectors.shape, of.vector(query), out.data_ptr(), torch.get_num_threads()
+        )
     return out
