@@ -15,7 +15,7 @@ from tests.data.support import batches
 from tests.media.support import numbers_of, picture, write_video
 from tests.tasks.support import as_json
 from tests.train.support import cli, losses, metrics, snapshot
-from tvlt_fast import Tvlt, WeightsError
+from tvlt_fast import Index, Tvlt, WeightsError
 from tvlt_fast.batch import ClipSettings
 from tvlt_fast.data.shards.prepare import prepare
 from tvlt_fast.data.sources.source import open_source
@@ -181,3 +181,16 @@ def test_weights_that_were_trained_in_fp8_open(tmp_path):
     recipe = json.loads((RUN / "run.json").read_text())["recipe"]
     Tvlt.from_pretrained(RUN).save_pretrained(tmp_path, recipe=recipe | {"precision": "fp8"})
     assert load(tmp_path, {}).recipe.training.precision == "auto"
+
+
+def test_a_version_1_index_gives_the_hits_that_it_gave(tmp_path):
+    stored = shutil.copytree(STORED / "index-1", tmp_path / "stored")
+    PIL.Image.new("RGB", (16, 16), "red").save(tmp_path / "red.png")
+    hits = Index(stored / "weights", stored / "index", device="cpu").search(tmp_path / "red.png").rows
+    assert [(hit["file"], hit["start"], hit["end"]) for hit in hits] == [("a.mp4", 0.5, 1), ("a.mp4", 0, 0.5)]
+    assert [hit["score"] for hit in hits] == pytest.approx([0.943266, 0.894712], abs=1e-5)
+
+
+def test_weights_can_be_read_by_whoever_can_read_their_configuration(tmp_path):
+    Tvlt.from_pretrained(RUN).save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode

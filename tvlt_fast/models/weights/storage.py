@@ -95,11 +95,16 @@ def without_paths(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write a file with the usual permissions. The library's own would keep everyone else on a team from reading it."""
+    path.touch()
+    mode = path.stat().st_mode
     try:
         contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
         safetensors.torch.save_file(contiguous, path, {"format": "pt"})
     except safetensors.SafetensorError as error:  # how it reports a full disk
         raise OSError(str(error)) from error
+    with contextlib.suppress(OSError):  # some network disks have no permissions
+        path.chmod(mode)
 
 
 def checkpoints_of(run: Path) -> list[Path]:
