@@ -4,6 +4,7 @@ AWS_ENDPOINT_URL names the server, over plain HTTP. A relay in front of it holds
 empty, and is emptied again.
 """
 
+import argparse
 import asyncio
 import contextlib
 import multiprocessing
@@ -29,6 +30,7 @@ from tvlt_fast.data.shards.prepare import prepare
 from tvlt_fast.data.sources.source import open_source
 
 from . import media
+from .recording import append_results
 
 LATENCY = 0.030  # seconds
 BATCH = 8
@@ -96,7 +98,12 @@ def opening_seconds(source: str | Path) -> float:
     return time.perf_counter() - began
 
 
-def main(prefix: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix")
+    parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
+    args = parser.parse_args()
+    prefix = args.prefix.rstrip("/")
     direct = fsspec.filesystem("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"], use_listings_cache=False)
     if direct.find(prefix):
         sys.exit(f"{prefix} is not empty")
@@ -110,8 +117,6 @@ def main(prefix: str) -> None:
         "a tar of 10 s videos": (write_tar, 10, 24),
         "a folder of 10 s videos": (write_files, 10, 24),
     }
-    print("| Source | First opening | Clips/s, disk | Clips/s, S3 | Share | Share by processor time |")
-    print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TORCH_HOME"] = scratch
         loop = media.write_loop(Path(scratch, "loop.mp4"), 360)
@@ -125,10 +130,12 @@ def main(prefix: str) -> None:
             opening = opening_seconds(url)
             rounds = [(*clip_seconds(folder), *clip_seconds(url)) for _ in range(ROUNDS)]
             disk, disk_processor, remote, remote_processor = map(statistics.median, zip(*rounds, strict=True))
-            rates = f"{1 / disk:.1f} | {1 / remote:.1f} | {disk / remote:.0%} | {disk_processor / remote_processor:.0%}"
-            print(f"| {name} | {opening:.2f} s | {rates} |", flush=True)
+            figures = {"first_opening_s": opening, "disk_clips_per_s": 1 / disk, "s3_clips_per_s": 1 / remote}
+            figures |= {"share": disk / remote, "share_by_processor_time": disk_processor / remote_processor}
+            about = {"source": name, "rows": rows, "latency_s": LATENCY}
+            append_results(args.out, [about | {key: round(value, 2) for key, value in figures.items()}])
             direct.rm(url, recursive=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1].rstrip("/"))
+    main()

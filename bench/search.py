@@ -3,14 +3,18 @@
 python -m bench.search lookup [--windows 1000000]   the lookup beside FAISS's exact index, with its memory
 python -m bench.search speed RUN DATA QUERY         a query on an index beside `search` on the videos themselves
 python -m bench.search recall RUN DATA [--split S]  recall for each --rerank beside the joint model on every pair
+
+Each takes --out FILE, a JSON Lines file to add its results to.
 """
 
 import argparse
+import operator
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -27,9 +31,12 @@ from tvlt_fast.ranks import Ranks
 from tvlt_fast.runs.scored_rows import choose_rows
 from tvlt_fast.tasks.projection import projector_for
 
+from .recording import append_results
+
 WIDTH = 256
 SHORTLISTS = (0, 5, 10, 20, 50, 100)
 IN_PROCESS = {"workers": 0}  # so that processor time counts the decoding
+Results = list[dict[str, Any]]
 
 
 def processor_seconds(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -47,7 +54,7 @@ def resident_mb() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
 
 
-def lookup(windows: int) -> None:
+def lookup(windows: int) -> Results:
     """Every window is a file of its own, which makes the largest tables."""
     import faiss
 
@@ -71,40 +78,38 @@ def lookup(windows: int) -> None:
         began = time.process_time()
         opened = Lookup(folder)
         nearest_moments(opened, "video", queries[0], 10, None)
-        print(f"opening it, its checksums and the first query: {time.process_time() - began:.2f} s")
+        about = {"windows": windows, "opening_s": round(time.process_time() - began, 2), "disk_mb": round(size)}
         same = 0
         for query in queries:
             ours = {int(row["file"][-11:-4]) for row in nearest_moments(opened, "video", query, 10, None)[0]}
             same += len(ours & set(flat.search(query[None].numpy(), 10)[1][0].tolist()))
-        print(f"{size:.0f} MB on disk; memory grew by {resident_mb() - before:.0f} MB")
-        print(f"{same} of FAISS's {10 * len(queries)} hits, from float32 vectors, are ours too")
+        about |= {"memory_mb": round(resident_mb() - before), "share_of_faiss_hits": same / (10 * len(queries))}
         contenders = {
-            "tvlt-fast, with files and times": lambda: nearest_moments(opened, "video", queries[1], 10, None),
-            "FAISS IndexFlatIP": lambda: flat.search(queries[1:2].numpy(), 10),
+            "ours_ms": lambda: nearest_moments(opened, "video", queries[1], 10, None),
+            "faiss_ms": lambda: flat.search(queries[1:2].numpy(), 10),
         }
-        for contender, seconds in processor_seconds(contenders, 21).items():
-            print(f"{contender}: {1e3 * seconds:.1f} ms")
+        return [about | {name: round(1e3 * seconds, 1) for name, seconds in processor_seconds(contenders, 21).items()}]
 
 
-def speed(run: str, data: str, query: str) -> None:
+def speed(run: str, data: str, query: str) -> Results:
     model = tvlt_fast.Tvlt.from_pretrained(run)
     with tempfile.TemporaryDirectory() as folder:
         began = time.process_time()
         windows = tvlt_fast.index(model, data, folder, **IN_PROCESS).windows
-        print(f"indexing {windows} windows of {len(open_source(data))} rows: {time.process_time() - began:.1f} s")
+        times = {"indexing": time.process_time() - began}
         contenders = {
             "repeating index": lambda: tvlt_fast.index(model, data, folder, **IN_PROCESS),
             "index, --rerank 0": lambda: tvlt_fast.search(model, query, folder, rerank=0, **IN_PROCESS),
             "index, --rerank 20": lambda: tvlt_fast.search(model, query, folder, rerank=20, **IN_PROCESS),
         }
-        times = processor_seconds(contenders, 5)
+        times |= processor_seconds(contenders, 5)
     joint_only = IN_PROCESS | {"contrastive_weight": 0, "hard_negatives": 0}  # one pass a window, the least it can take
     times |= processor_seconds({"no index": lambda: tvlt_fast.search(model, query, data, **joint_only)}, 1)
-    for contender, seconds in times.items():
-        print(f"{contender}: {1e3 * seconds:.1f} ms, {times['no index'] / seconds:.0f}x")
+    about = {"data": Path(data).name, "rows": len(open_source(data)), "windows": windows}
+    return [about | {"contender": name, "processor_ms": round(1e3 * seconds, 1)} for name, seconds in times.items()]
 
 
-def recall(run: str, data: str, split: str, most: int) -> None:
+def recall(run: str, data: str, split: str, most: int) -> Results:
     """Score every pair once, both ways, and rank by each shortlist as `eval --rerank` does."""
     loaded = load(run, IN_PROCESS)
     ranker = loaded.task.ranker
@@ -120,19 +125,20 @@ def recall(run: str, data: str, split: str, most: int) -> None:
     by_cosine = (sound @ video.T).argsort(1, descending=True)
     labels = [clip.cells.get("label") for batch in batches for clip in batch.clips]
     count = len(labels)
-    print(f"{count} {split} rows\n| --rerank | R@1 | R@5 | R@10 | first hit has the label |")
+    results = []
     for length in (*(length for length in SHORTLISTS if length < count), count):
         listed = by_cosine[:, :length]
         order = torch.cat(
             [listed.gather(1, joint.gather(1, listed).argsort(1, descending=True)), by_cosine[:, length:]], 1
         )
         places = (order == torch.arange(count)[:, None]).nonzero()[:, 1]
-        shares = [(places < depth).float().mean().item() for depth in (1, 5, 10)]
-        shares.append(statistics.fmean(labels[hit] == label for hit, label in zip(order[:, 0], labels, strict=True)))
-        cells = ["every pair" if length == count else str(length), *(f"{100 * share:.1f}" for share in shares)]
-        if None in labels:
-            cells[-1] = "no labels"
-        print(f"| {' | '.join(cells)} |")
+        shares = {f"r{depth}": (places < depth).float().mean().item() for depth in (1, 5, 10)}
+        if None not in labels:
+            first_labels = [labels[hit] for hit in order[:, 0]]
+            shares["first_hit_has_label"] = statistics.fmean(map(operator.eq, first_labels, labels))
+        about = {"data": Path(data).name, "split": split, "rows": count, "rerank": length}
+        results.append(about | {name: round(100 * share, 1) for name, share in shares.items()})
+    return results
 
 
 def main() -> None:
@@ -147,9 +153,13 @@ def main() -> None:
     parsers[recall].add_argument("--split", default="val")
     parsers[recall].add_argument("--most", type=int, default=500, help="rows; the joint model scores their square")
     for function, own in parsers.items():
+        own.add_argument("--out", type=Path)
         own.set_defaults(function=function)
     arguments = vars(parser.parse_args())
-    arguments.pop("function")(**arguments)
+    function = arguments.pop("function")
+    out = arguments.pop("out")
+    about = {"benchmark": function.__name__, "threads": torch.get_num_threads()}
+    append_results(out, [about | result for result in function(**arguments)])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""`python -m bench.sources`: the processor time to open each kind of source, and to decode a clip from it."""
+"""`python -m bench.sources [--out FILE]`: the processor time to open each kind of source, and to decode a clip."""
 
+import argparse
 import io
 import itertools
 import json
@@ -21,6 +22,8 @@ from tvlt_fast.data.loading.sampling import share_out
 from tvlt_fast.data.sources.manifest import Manifest
 from tvlt_fast.data.sources.source import open_source
 from tvlt_fast.media.encode import VideoWriter
+
+from .recording import append_results
 
 SIZES = 3000, 30_000  # rows
 ROWS_AN_ARCHIVE = 1000
@@ -80,9 +83,11 @@ def epoch_seconds(manifest: Manifest) -> list[float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
+    args = parser.parse_args()
     writers = {"folder": write_folder, "folder with metadata.csv": write_folder_with_metadata}
     writers |= {"tars": write_tars, "Parquet": write_parquet}
-    print("| Source | Rows | First opening | Later openings | A clip | A cached clip |\n|---|--:|--:|--:|--:|--:|")
     for rows in SIZES:
         for name, write in writers.items():
             with tempfile.TemporaryDirectory() as scratch:
@@ -97,9 +102,9 @@ def main() -> None:
                 first, later = (seconds_of(open_source, folder) for _ in range(2))
                 epochs = epoch_seconds(open_source(folder).sample(DECODED))
             clip, cached = (1000 * seconds / DECODED for seconds in epochs)
-            print(
-                f"| {name} | {rows:,} | {first:.2f} s | {later:.2f} s | {clip:.1f} ms | {cached:.2f} ms |", flush=True
-            )
+            times = {"first_opening_s": first, "later_opening_s": later, "clip_ms": clip, "cached_clip_ms": cached}
+            about = {"source": name, "rows": rows}
+            append_results(args.out, [about | {key: round(value, 2) for key, value in times.items()}])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tvlt_fast
 
-from .results import append_results
+from ..recording import append_results
 
 MODES = {"float32": {}, "int8": {"precision": "int8"}, "fast": {"fast": True}}
 

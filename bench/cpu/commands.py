@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from ..recording import append_results
 from .models import TVLT_WEIGHTS, load_tvlt
-from .results import append_results
 
 
 def processor_seconds() -> float:

@@ -26,8 +26,8 @@ from tvlt_fast.batch import ClipSettings
 from tvlt_fast.models.int8 import has_fast_bf16
 from tvlt_fast.models.merging import find_repeats
 
+from ..recording import append_results
 from . import peers
-from .results import append_results
 
 WINDOWS = 4
 TVLT_WEIGHTS = {"tvlt-base": "facebook/vit-mae-base", "tvlt-tiny": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"}

@@ -1,3 +1,5 @@
+"""Writes a CPU benchmark's results down, with the machine that they are from."""
+
 import json
 from pathlib import Path
 from typing import Any
