@@ -83,6 +83,7 @@ class Batch:
     skipped: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unreadable files, and why
     num_frames: int = 1  # that were asked for; a batch of images has only one
     repeats: Tensor | None = None  # for merging patches: `find_repeats` of `video`, which stays on the host
+    warped_mel: Tensor | None = None  # augmentation's, which `mel` then returns
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "waveforms" and name in vars(self):
@@ -114,6 +115,7 @@ class Batch:
             frame_counts=[self.frame_counts[place] for place in places],
             waveforms=self.waveforms.index_select(0, on_device),
             repeats=None if self.repeats is None else self.repeats[index],
+            warped_mel=None if self.warped_mel is None else self.warped_mel.index_select(0, on_device),
         )
 
     def own_video(self) -> Tensor:
@@ -133,7 +135,7 @@ class Batch:
 
     def mel(self) -> Tensor:
         """[clips, frames, 128]. It is computed once, however many objectives ask."""
-        return self._mel
+        return self._mel if self.warped_mel is None else self.warped_mel
 
     @functools.cached_property
     def _mel(self) -> Tensor:

@@ -71,7 +71,7 @@ def esc10(trial: Trial) -> Scores:
     table = trial.table("esc10")
     scores = {}
     for fold in range(1, 6):
-        run = trial.train(f"esc10-fold-{fold}", "classify", table, init=VIT_TINY, fold=fold, epochs=8)
+        run = trial.train(f"esc10-fold-{fold}", "classify", table, init=VIT_TINY, fold=fold, epochs=14)
         scores[f"fold {fold}"] = score(run, table, "top1", None)
     return {"top1": statistics.fmean(scores.values())} | scores
 
@@ -213,7 +213,7 @@ EXPERIMENTS = {
     "fsdd": Experiment("fsdd", classifier("fsdd", "fsdd", epochs=9), linear_baseline("fsdd", baselines.mel_statistics)),
     "grid": Experiment(
         "grid_digits",
-        classifier("grid", "grid_digits", epochs=3, **GRID_FRAMES),
+        classifier("grid", "grid_digits", epochs=5, **GRID_FRAMES),
         linear_baseline("grid_digits", baselines.mel_statistics),
     ),
     "lips": Experiment(

@@ -119,6 +119,38 @@ def test_the_audio_embedding_sees_the_spectrogram_as_an_upright_grey_picture(tmp
     torch.testing.assert_close(heard, seen.flip(2).mT, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("audio_patch", "rise"), [("8x32", 1), ("4x64", 1), ("2x128", 0)])  # two frames hold no ramp
+def test_other_audio_patches_see_a_smooth_spectrogram_as_its_resized_picture(audio_patch, rise, tmp_path):
+    vit = small_vit()
+    ramp = torch.linspace(-1, 1, 16)
+    with torch.no_grad():  # edge detectors, as trained kernels are, and not noise
+        weights = torch.randn(3, 64, 3, 1, 1) / 256
+        vit.patch_embed.proj.weight.copy_(weights[0] + weights[1] * ramp + weights[2] * ramp[:, None])
+    folder = as_timm_folder(vit, tmp_path)
+    square = Tvlt.from_pretrained(folder).audio_embedding
+    other = Tvlt.from_pretrained(folder, audio_patch=audio_patch).audio_embedding
+
+    def token(embedding):
+        times, bands = ((torch.arange(size) + 0.5) / size for size in embedding.size)
+        return embedding.weight.flatten(1) @ (rise * times[:, None] - 2 * bands).flatten() + embedding.bias
+
+    assert (token(other) - token(square)).norm() < 0.1 * (token(square) - square.bias).norm()
+    assert other.positions.place.shape == (128 // other.size[1], 64)
+
+
+def test_classify_has_its_own_audio_patches_unless_the_weights_can_hear_already(tmp_path):
+    def config_from(init, **fields):
+        return Recipe.load("classify", init=str(init), **fields).build_task([{"label": 0}, {"label": 1}]).model.config
+
+    image_model = as_timm_folder(small_vit(), tmp_path / "vit")
+    Tvlt.from_pretrained(image_model).save_pretrained(tmp_path / "hearing")
+    new, kept = config_from(image_model), config_from(tmp_path / "hearing")
+    assert (new.audio_patch, kept.audio_patch) == ("8x32", "16x16")
+    assert new.max_audio_steps * 8 == kept.max_audio_steps * 16
+    with pytest.raises(WeightsError, match="does not fit the model: audio_embedding"):
+        config_from(tmp_path / "hearing", audio_patch="8x32")
+
+
 def test_the_report_names_every_tensor_once_and_new_ones_get_the_full_learning_rate(tmp_path):
     recipe = Recipe.load("classify", init=str(as_timm_folder(small_vit(), tmp_path / "vit")), layer_decay=0.5)
     model = recipe.build_task([{"label": "a"}, {"label": "b"}]).model

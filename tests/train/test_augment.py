@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +8,8 @@ from tvlt_fast.batch import Batch, ClipInfo
 from tvlt_fast.recipes.training_settings import AugmentationSettings
 from tvlt_fast.training.augment import augmented
 
-EVERYTHING = AugmentationSettings(min_crop_area=0.3, flip=True, time_mask=0.3, frequency_mask=0.3)
+WARPS = {"gain_db": 10.0, "time_warp": 0.2, "formant_warp": 0.2}
+EVERYTHING = AugmentationSettings(min_crop_area=0.3, flip=True, time_mask=0.3, frequency_mask=0.3, **WARPS)
 SEEDS = st.integers(0, 2**62)
 
 
@@ -57,6 +59,57 @@ def test_frequency_masks_remove_mel_bands_and_leave_the_rest():
     losses = (batch.mel() - augmented(batch, AugmentationSettings(frequency_mask=0.3)).mel())[:, 4:-4].mean(1)
     assert 0.08 < (losses > 0.5).float().mean() < 0.2  # by 20 dB or more
     assert (losses.abs() < 0.01).float().mean(1).min() > 0.6
+
+
+def sounds(waveform, seeds):
+    clips = [ClipInfo(0, seed, len(waveform)) for seed in seeds]
+    no_video = torch.zeros(len(clips), 0, 3, 16, 16, dtype=torch.uint8)
+    return Batch(clips, no_video, [0] * len(clips), waveform.repeat(len(clips), 1))
+
+
+def test_the_gain_spans_its_decibels_both_ways():
+    batch = ramps(range(60))
+    gains = 20 * (augmented(batch, AugmentationSettings(gain_db=10)).waveforms / batch.waveforms).log10()
+    assert gains.std(1).max() < 1e-4
+    assert -10 <= gains.min() < -8
+    assert 8 < gains.max() <= 10
+
+
+@pytest.mark.parametrize(("frames", "max_shift"), [(30, 3), (400, 8)])
+def test_a_time_warp_moves_a_click_by_its_share_and_never_far(frames, max_shift):
+    click = torch.zeros(512 * frames)
+    click[512 * 10] = 1
+    batch = sounds(click, range(60))
+    warped = augmented(batch, AugmentationSettings(time_warp=0.1))
+    shifts = warped.mel().mean(2).argmax(1) - 10
+    assert warped.mel().shape == batch.mel().shape
+    assert -max_shift <= shifts.min() < -max_shift / 2
+    assert max_shift / 2 < shifts.max() <= max_shift
+
+
+def test_a_formant_warp_moves_the_envelope_and_leaves_the_harmonics():
+    pitches = 220 * torch.arange(1, 20)[:, None]
+    formant = (-((pitches - 1500) / 500).square()).exp() + 0.01
+    voice = (0.02 * formant * (2 * torch.pi * pitches / 44_100 * torch.arange(20_000)).sin()).sum(0)
+    batch = sounds(voice, range(30))
+    plain = batch.mel()[0, 20]
+    warped = augmented(batch, AugmentationSettings(formant_warp=0.1)).mel()[:, 20]
+    loudest = warped.unfold(1, 15, 1).mean(2).argmax(1)
+    assert loudest.max() - loudest.min() >= 5
+    harmonics = [band for band in range(3, 45) if plain[band] == plain[band - 2 : band + 3].max()]
+    assert len(harmonics) == 6
+    for band in harmonics:
+        assert ((warped[:, band - 2 : band + 3].argmax(1) - 2).abs() <= 1).all()
+
+
+@given(SEEDS, st.integers(0, 9000))
+def test_a_warped_clip_does_not_depend_on_a_longer_one_beside_it(seed, samples):
+    both = ramps([seed, 1])
+    both.clips[0].samples = samples
+    alone = Batch(both.clips[:1], both.video[:1], [2], both.waveforms[:1, : max(samples, 1)])
+    together, expected = (augmented(batch, AugmentationSettings(**WARPS)).mel()[0] for batch in (both, alone))
+    torch.testing.assert_close(together[: len(expected)], expected, rtol=0, atol=1e-4)
+    assert (together[len(expected) :] == -1).all()
 
 
 def test_a_clip_and_its_negative_do_not_depend_on_their_batch(clips):

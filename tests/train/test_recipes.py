@@ -34,7 +34,7 @@ def test_flags_override_a_file_which_overrides_its_base(tmp_path):
         ("steps = 0", "steps must be at least 1, not 0"),
         ("learning_rate = nan", "learning_rate must be at least 0"),
         ("speech_probability = 15", "must be from 0 to 1"),
-        ('audio_patch = "4x4"', "must be one of 16x16, 2x128"),
+        ('audio_patch = "4x4"', "must be one of 16x16, 8x32, 4x64, 2x128"),
         ("heads = 5", "width must be a multiple of heads"),
         ("num_frames = 65", "65 frames, and this model has positions for 64"),
         ("decoder_depth = 0", "needs a decoder"),

@@ -19,6 +19,7 @@ from .registry import BUILT_IN_MODELS
 from .training_settings import TrainSettings
 
 INPUT_FIELDS = {"pooling", "motion_gain", "linear_classifier"}  # a recipe leaves these to weights that have their own
+AUDIO_FIELDS = {"audio_patch", "max_audio_steps"}  # and these to any that have an audio embedding
 OTHER_STARTS = """Those are this recipe's default weights. Any of these can be the start instead:
   --init timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k   small enough to train on a CPU
   --init google/vit-base-patch16-224                      or any other ViT, MAE or SigLIP, by name or from a folder
@@ -121,8 +122,10 @@ class Recipe:
             if "init" in self.given:
                 raise
             raise WeightsError(f"{error}\n{OTHER_STARTS}") from error
-        kept = INPUT_FIELDS - self.given if stored.has_own_inputs else set()
-        config = {name: value for name, value in self.model.items() if name not in kept}
+        kept = INPUT_FIELDS if stored.has_own_inputs else set()
+        if "audio_embedding.weight" in stored.tensors:
+            kept = kept | AUDIO_FIELDS
+        config = {name: value for name, value in self.model.items() if name in self.given or name not in kept}
         return self.task_on(kind.from_stored(stored, labels, **config))
 
     def load_task(self, weights: str | Path) -> Task:

@@ -43,6 +43,11 @@ class AugmentationSettings(Settings):
 
     min_crop_area: float = setting(1.0, "random resized crop: the least share that is kept", low=0.05, high=1)
     flip: bool = setting(False, "mirror half of the clips; not for labels that tell left from right")
+    gain_db: float = setting(0.0, "the most decibels by which a clip is made louder or quieter", high=60)
+    time_warp: float = setting(
+        0.0, "the most that each end of TVLT's log-Mel moves, as a share of its length; never over 0.1 s", high=0.4
+    )
+    formant_warp: float = setting(0.0, "the most that the envelope of TVLT's log-Mel is stretched; pitch stays", high=1)
     time_mask: float = setting(0.0, "SpecAugment: the most of a clip's length that is silenced", high=1)
     frequency_mask: float = setting(0.0, "SpecAugment: the most of the Mel scale that is removed", high=1)
 

@@ -7,6 +7,8 @@ from ...settings import setting
 from ..base import StackConfig
 from ..layers import LEARNED_STD
 
+AUDIO_PATCHES = ("16x16", "8x32", "4x64", "2x128")  # each has 256 values, so all give as many tokens a second
+
 
 @dataclasses.dataclass(frozen=True)
 class TvltConfig(StackConfig):
@@ -16,7 +18,7 @@ class TvltConfig(StackConfig):
     decoder_depth: int = setting(8, "the decoder's layers; 0 for no decoder")
     decoder_heads: int = setting(16, "the decoder's attention heads", low=1)
     joint_decoding: bool = setting(False, "decode audio and video as one sequence")
-    audio_patch: str = setting("16x16", "an audio patch's Mel frames x bands", choices=("16x16", "2x128"))
+    audio_patch: str = setting("16x16", "an audio patch's Mel frames x bands", choices=AUDIO_PATCHES)
     max_frames: int = setting(64, "the most video frames that a clip may have", low=1)
     max_audio_steps: int = setting(1020, "the most audio patches along time that a clip may have", low=1)
     language: str = setting("audio", "text makes the text-based counterpart", choices=("audio", "text"))

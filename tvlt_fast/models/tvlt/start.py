@@ -3,25 +3,28 @@
 import dataclasses
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tvlt_kernels import BANDS
 
 from ..layers import LEARNED_STD
-from ..patches import FRAME_GRID, VIDEO_PATCH, PatchEmbedding, resize_positions
+from ..patches import FRAME_GRID, PatchEmbedding, resize_positions
 from ..weights.storage import Stored
 from .config import TvltConfig
 
+AUDIO_TIME_SHARE = 0.1  # a sound means the same a moment later, and large embeddings of time would hide that
 MEL_MEAN = -0.25  # of everyday sound. Its deviation, 0.5, is a picture's already.
 FRAME_EMBEDDING_SHARE = 0.5  # of the size of a ViT's position embeddings, so that frames differ from the first step
 
 
 def scale_positions(model: nn.Module, std: float) -> None:
-    """Give the encoder's random position embeddings this deviation."""
+    """Give the encoder's random position embeddings this deviation, and those of the sound's time steps less."""
     with torch.no_grad():
-        for module in model.children():
+        for name, module in model.named_children():
             if isinstance(module, PatchEmbedding):
-                module.positions.time.mul_(std / LEARNED_STD)
+                time_std = max(AUDIO_TIME_SHARE * std, min(std, LEARNED_STD)) if name == "audio_embedding" else std
+                module.positions.time.mul_(time_std / LEARNED_STD)
                 module.positions.place.mul_(std / LEARNED_STD)
 
 
@@ -38,7 +41,7 @@ def adapted(stored: Stored, config: TvltConfig) -> Stored:
     is_image_model = "video_embedding.positions.place" in tensors and "video_embedding.positions.time" not in tensors
     if is_image_model:
         derived = _video_from_image(tensors, config)
-        if config.language == "audio" and config.audio_patch_size == VIDEO_PATCH:
+        if config.language == "audio":
             derived |= _audio_from_image(tensors, config)
     return dataclasses.replace(stored, tensors=copies | derived | tensors, derived=tuple(derived))
 
@@ -57,7 +60,8 @@ def _video_from_image(tensors: dict[str, Tensor], config: TvltConfig) -> dict[st
 def _audio_from_image(tensors: dict[str, Tensor], config: TvltConfig) -> dict[str, Tensor]:
     """Treat the spectrogram as a grey picture with frequency upright, as AST does (Gong et al., 2021)."""
     kernel = tensors["video_embedding.weight"].sum(1, keepdim=True).flip(2).mT
-    grid = BANDS // VIDEO_PATCH[0], FRAME_GRID[1]
+    kernel = F.interpolate(kernel, config.audio_patch_size, mode="bilinear", antialias=True)
+    grid = BANDS // config.audio_patch_size[1], FRAME_GRID[1]
     positions = resize_positions(tensors["video_embedding.positions.place"], FRAME_GRID, grid).unflatten(0, grid)
     columns = positions.mean(0) - positions.mean((0, 1))
     there_and_back = torch.cat([columns, columns.flip(0)])  # so that neighbours stay alike past the picture's edge
