@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+import safetensors.torch
 import torch
 
 from tests.models.support import SMALL, as_released, random_yardstick, reconstruct, released_shapes
@@ -175,3 +176,12 @@ def test_a_layer_that_was_swapped_before_saving_is_not_dropped_in_silence(output
     with pytest.raises(WeightsError, match=f"does not build, such as {layer}.0"):
         Tvlt.from_pretrained(tmp_path)
     assert_same_weights(Tvlt.from_pretrained(tmp_path, ["new", "classes"]).encoder, model.encoder)
+
+
+def test_a_tensor_that_our_own_file_lacks_gets_its_usual_random_start(tmp_path):
+    Tvlt(TvltConfig(**SMALL)).save_pretrained(tmp_path)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if name != "matching_head.pooler.weight"}
+    safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
+    weight = Tvlt.from_pretrained(tmp_path).matching_head.pooler.weight
+    assert weight.std().item() == pytest.approx(len(weight) ** -0.5, rel=0.1)

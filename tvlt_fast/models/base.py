@@ -1,6 +1,7 @@
 """What all models share: loading and saving, with their labels and tokenizer, and what the tasks ask of them."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import json
@@ -18,6 +19,7 @@ from ..batch import ClipSettings
 from ..errors import SettingError, WeightsError
 from ..settings import Settings, setting
 from . import heads
+from .layers import SkipUniformInit
 from .other_trainers import tolerate_use_cache
 from .tokenizer import Tokenizer
 from .transformer import Transformer
@@ -117,10 +119,15 @@ class Model(nn.Module, abc.ABC):
         if is_relabelled:
             kept = {name: tensor for name, tensor in stored.tensors.items() if not name.startswith("classifier.out.")}
             stored = dataclasses.replace(stored, tensors=kept)
-        model = cls._built(labels or ([] if "outputs" in config else stored_labels), stored.config | config)
+        arguments = labels or ([] if "outputs" in config else stored_labels), stored.config | config
+        is_as_saved = "format" in stored.document and not labels and not config
+        with SkipUniformInit() if is_as_saved else contextlib.nullcontext():
+            model = cls._built(*arguments)
+        if is_as_saved and not model.state_dict().keys() <= stored.tensors.keys():
+            model = cls._built(*arguments)  # some tensors need their random start after all
         model.load_report = storage.load_into(model, model.adapted(stored), model.essential)
         model.new_parameters = [*model.load_report.missing, *model.load_report.derived]
-        if "format" in stored.document and not labels and not config:
+        if is_as_saved:
             _check_nothing_was_swapped(stored.source, model.load_report)
         model.origin = Origin(os.path.abspath(os.path.expanduser(stored.source)), stored.document)
         model.recipe = dict(stored.document.get("recipe", {}))

@@ -1,8 +1,12 @@
 """How parameters start, and when a fused op may stand in for a layer."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
+from torch.overrides import TorchFunctionMode
 
 LEARNED_STD = 0.02
 
@@ -17,6 +21,18 @@ def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 
 def learned(*shape: int) -> nn.Parameter:
     return nn.Parameter(LEARNED_STD * torch.randn(shape))
+
+
+class SkipUniformInit(TorchFunctionMode):
+    """Leaves the matrices of new layers unfilled. Drawing them takes longer than loading the ones that replace them."""
+
+    def __torch_function__(self, func: Callable, _types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.Tensor.uniform_, nn.init.kaiming_uniform_):
+            tensor = args[0] if args else kwargs["tensor"]
+            if isinstance(tensor, nn.Parameter):  # a buffer may not be among the stored tensors
+                return tensor
+        return func(*args, **kwargs)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
