@@ -79,17 +79,16 @@ def write_files(folder: Path, video: Path, rows: int) -> None:
 
 
 def clip_seconds(source: str | Path) -> tuple[float, float]:
-    """Time a clip of one epoch, after its first batch: by the clock, and by this process's processor time."""
+    """Time a clip of one epoch, from the very start: by the clock, and by this process's processor time."""
     manifest = open_source(source)
     spans = share_out(range(len(manifest)), 0, 1, BATCH)
     options = {"seed": 0, "training": True, "workers": 0, "device": torch.device("cpu"), "cache_bytes": 0}
     batches = load_batches(manifest, spans, SETTINGS, **options)
-    processor = time.process_time()  # from the start, as the first batch's time includes requests for the next ones
-    next(batches)
+    processor = time.process_time()
     clock = time.perf_counter()
     for batch in batches:
         assert not batch.skipped
-    return (time.perf_counter() - clock) / (len(manifest) - BATCH), (time.process_time() - processor) / len(manifest)
+    return (time.perf_counter() - clock) / len(manifest), (time.process_time() - processor) / len(manifest)
 
 
 def opening_seconds(source: str | Path) -> float:
@@ -112,8 +111,8 @@ def main() -> None:
     multiprocessing.Process(target=relay, args=(listener, server.hostname, server.port), daemon=True).start()
     os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
     cases = {
-        "shards, 10 s a row": (write_shards, 10, 96),
-        "shards, 100 s a row": (write_shards, 100, 64),
+        "shards, 10 s a row": (write_shards, 10, 256),
+        "shards, 100 s a row": (write_shards, 100, 256),
         "a tar of 10 s videos": (write_tar, 10, 24),
         "a folder of 10 s videos": (write_files, 10, 24),
     }

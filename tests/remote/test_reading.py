@@ -3,6 +3,7 @@ import json
 import logging
 import shutil
 import tarfile
+import threading
 import traceback
 
 import numpy as np
@@ -10,6 +11,7 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +20,9 @@ from tests.data.support import SETTINGS, batches, contents
 from tests.media.support import picture, write_video
 from tvlt_fast.batch import Needs
 from tvlt_fast.data.loading import workers
+from tvlt_fast.data.loading.loader import load_batches
 from tvlt_fast.data.loading.sampling import make_jobs, share_out, with_upcoming
+from tvlt_fast.data.shards import read_ahead
 from tvlt_fast.data.shards.prepare import prepare
 from tvlt_fast.data.sources.fingerprint import row_keys
 from tvlt_fast.data.sources.source import open_source
@@ -127,12 +131,48 @@ def test_a_window_of_a_long_video_costs_few_blocks_and_the_cache_is_bounded(buck
     size = (tmp_path / "shards/shard-000000.tar").stat().st_size
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 2**16)
     monkeypatch.setattr(blocks, "CACHE_BYTES", 6 * 2**16)
+    monkeypatch.setattr(read_ahead, "WHOLE_BYTES", 2**16)
     bucket.requests()
     assert contents(batches(url, 1, 1, shuffled=False)) == contents(batches(tmp_path / "shards", 1, 1, shuffled=False))
     fetched = sum(request["size"] for request in bucket.requests() if request["path"].endswith(".tar"))
     assert fetched < size / 3
     assert contents(batches(url, 4)) == contents(batches(tmp_path / "shards", 4))
     assert sum(stop - start for _, start, stop in blocks.cache._blocks) <= 6 * 2**16
+
+
+@pytest.mark.parametrize(("needs", "requests"), [(Needs(), 3), (Needs(sound=False), 2), (Needs(frames=False), 2)])
+def test_every_byte_of_a_long_rows_window_is_asked_for_ahead(needs, requests, long_rows, bucket, monkeypatch):
+    manifest = open_source(bucket.upload(long_rows))
+    monkeypatch.setattr(read_ahead, "WHOLE_BYTES", 0)
+    read = store.read
+    askers = []
+
+    def noted_read(*arguments, **options):
+        askers.append(threading.current_thread())
+        return read(*arguments, **options)
+
+    monkeypatch.setattr(store, "read", noted_read)
+    for seed in range(6):
+        options = {"seed": seed, "training": True, "workers": 0, "device": torch.device("cpu")}
+        blocks.forget()
+        askers.clear()
+        remote, local = (
+            list(load_batches(rows, [range(2)], SETTINGS, needs, **options))
+            for rows in (manifest, open_source(long_rows))
+        )
+        assert contents(remote) == contents(local)
+        assert 2 < len(askers) <= 2 * requests
+        assert threading.current_thread() not in askers
+
+
+@pytest.fixture(scope="module")
+def long_rows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    write_video(folder / "0.mp4", 40)
+    shutil.copy(folder / "0.mp4", folder / "1.mp4")
+    shards = tmp_path_factory.mktemp("long-shards")
+    prepare(open_source(folder), shards, SETTINGS, 0)
+    return shards
 
 
 @given(st.integers(0, 4), st.integers(1, 9), st.integers(1, 20))

@@ -42,8 +42,14 @@ _NUMBERED_SERIES = re.compile(r".*%\d*d.*")  # FFmpeg would read 1%d.jpg as 10.j
 class Container:
     """An open media file. Times are seconds on one clock for all streams, from the first displayed frame."""
 
-    def __init__(self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None, name: str = "") -> None:
-        """`byte_range`, as (offset, size), names a file stored inside another, such as a shard."""
+    def __init__(
+        self, path: str | os.PathLike, byte_range: tuple[int, int] | None = None, name: str = "", is_ours: bool = False
+    ) -> None:
+        """`byte_range`, as (offset, size), names a file stored inside another, such as a shard.
+
+        A file that `prepare` wrote `is_ours`. Its header says all, so its first frame, which lies far off, is not read.
+        """
+        self._is_ours = is_ours
         self.name = name or os.fspath(path) + (f" at byte {byte_range[0]}" if byte_range else "")
         self._source = path, byte_range
         with self.reporting():
@@ -97,6 +103,8 @@ class Container:
         return self._open(file, {"protocol_whitelist": "none"}, converted)  # so a playlist can open nothing
 
     def _open(self, source: Any, options: dict[str, str], converted: images.Converted | None) -> Any:
+        if self._is_ours:
+            options = options | {"probesize": "32"}  # the least
         try:
             self.av: Any = av.open(converted.video if converted else source, "r", container_options=options, **LENIENT)
         except (av.InvalidDataError, EOFError) as error:
@@ -118,7 +126,7 @@ class Container:
 
     def reopened(self) -> "Container":
         """Open the file again, for a reader with its own position in it."""
-        return Container(*self._source, self.name)
+        return Container(*self._source, self.name, self._is_ours)
 
     def error(self, reason: str) -> MediaError:
         return MediaError(self.name, reason)
@@ -187,6 +195,8 @@ class Container:
     @functools.cached_property
     def origin(self) -> float:
         """The container's own time of our time zero. Read before any seek."""
+        if self._is_ours:
+            return 0.0
         stream = self._main
         if stream.type == "audio":
             return float((stream.start_time or 0) * stream.time_base)

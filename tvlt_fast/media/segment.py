@@ -58,7 +58,7 @@ class Segment:
         return path, (self.stored.offset, self.stored.size) if self.stored else None
 
     def open(self, path: str) -> Container:
-        return Container(*self.place_of(path), name=path if path in self.members else "")
+        return Container(*self.place_of(path), path if path in self.members else "", self.stored is not None)
 
     def files(self) -> list[str]:
         """List the files on disk that its picture and its sound come from."""

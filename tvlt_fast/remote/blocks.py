@@ -13,7 +13,9 @@ from . import store
 
 BLOCK_BYTES = 2**20
 CACHE_BYTES = 2**27  # in each process
+MAX_BLOCKS = 512  # so that looking through them stays quick
 MAX_SIZES = 4096  # objects whose size is remembered
+WINDOW_BLOCKS = 2  # a guess at how much of a video's file one window takes
 THREADS = 10  # as many as S3's client has connections
 
 Block = tuple[str, int, int]  # a URL, and where the bytes start and stop
@@ -42,6 +44,13 @@ class _Cache:
         with self._lock:
             self._keep(block, self._blocks.get(block) or self.threads.submit(store.read, *block, patience=0))
 
+    def holding(self, url: str, position: int) -> Block | None:
+        """Find the latest block that has this byte, or will have it."""
+        with self._lock:
+            return next(
+                (each for each in reversed(self._blocks) if each[1] <= position < each[2] and each[0] == url), None
+            )
+
     def read(self, block: Block) -> bytes:
         with self._lock:
             future = self._blocks.get(block)
@@ -57,7 +66,7 @@ class _Cache:
         if self._blocks.pop(block, None) is None:
             self._size += block[2] - block[1]
         self._blocks[block] = future
-        while self._size > CACHE_BYTES:
+        while self._size > CACHE_BYTES or len(self._blocks) > MAX_BLOCKS:
             (_, start, stop), _ = self._blocks.popitem(last=False)
             self._size -= stop - start
 
@@ -86,14 +95,17 @@ def size_of(url: str, patience: float | None = None) -> int:
 
 
 class RemoteFile(io.BufferedIOBase):
-    """An object, or with `byte_range` as (offset, size), a file inside one. Blocks count from the file's own start."""
+    """An object, or with `byte_range` as (offset, size), a file inside one.
+
+    Bytes that nobody has requested are read in even blocks, which count from the file's own start.
+    """
 
     def __init__(self, url: str, byte_range: tuple[int, int] | None = None, block_bytes: int | None = None) -> None:
         self._url = url
         self._offset, self.size = byte_range or (0, size_of(url))
         self._block_bytes = block_bytes or BLOCK_BYTES
         self._position = 0
-        self._last: tuple[int, bytes] = -1, b""  # FFmpeg reads a block in many pieces
+        self._last: tuple[int, bytes] = 0, b""  # a block's start and its bytes, which FFmpeg reads in many pieces
         self._failure: StorageError | None = None
 
     def readable(self) -> bool:
@@ -110,30 +122,31 @@ class RemoteFile(io.BufferedIOBase):
         stop = self.size if size is None or size < 0 else min(self._position + size, self.size)
         pieces = []
         while self._position < stop:
-            number, at = divmod(self._position, self._block_bytes)
-            pieces.append(self._content(number)[at : at + stop - self._position])
+            start, content = self._content_at(self._position)
+            pieces.append(content[self._position - start : stop - start])
             self._position += len(pieces[-1])
         return b"".join(pieces)
 
     def request(self, start: int, stop: int) -> None:
-        """Start fetching these bytes."""
-        for number in range(max(start, 0) // self._block_bytes, -(-min(stop, self.size) // self._block_bytes)):
-            cache.request(self._block(number))
+        """Start fetching these bytes, as one block."""
+        cache.request(self._block(start, stop))
 
-    def _content(self, number: int) -> bytes:
+    def _content_at(self, position: int) -> tuple[int, bytes]:
         if self._failure:  # FFmpeg may ask again, and would wait as long again
             raise self._failure
-        if self._last[0] != number:
+        start, content = self._last
+        if not start <= position < start + len(content):
+            start = position - position % self._block_bytes
+            block = cache.holding(self._url, self._offset + position) or self._block(start, start + self._block_bytes)
             try:
-                self._last = number, cache.read(self._block(number))
+                self._last = block[1] - self._offset, cache.read(block)
             except StorageError as error:
                 self._failure = error
                 raise
-        return self._last[1]
+        return self._last
 
-    def _block(self, number: int) -> Block:
-        start = number * self._block_bytes
-        return self._url, self._offset + start, self._offset + min(start + self._block_bytes, self.size)
+    def _block(self, start: int, stop: int) -> Block:
+        return self._url, self._offset + max(start, 0), self._offset + min(stop, self.size)
 
 
 def open_binary(path: str, block_bytes: int | None = None) -> IO[bytes]:
@@ -151,14 +164,14 @@ def read_part(path: str, byte_range: tuple[int, int], start: int, size: int) -> 
         return os.pread(local.fileno(), size, byte_range[0] + start)
 
 
-def prefetch(url: str, byte_range: tuple[int, int] | None, place: float, window_bytes: int, with_end: bool) -> None:
-    """Start fetching a file's header, and about the bytes of the window that `place`, from 0 to 1, slides along it."""
+def prefetch(url: str, byte_range: tuple[int, int] | None, place: float) -> None:
+    """Start fetching both ends of a video, where its index may be, and the part that `place`, from 0 to 1, suggests."""
     if byte_range is None:
-        cache.threads.submit(lambda: prefetch(url, (0, size_of(url, patience=0)), place, window_bytes, with_end))
+        cache.threads.submit(lambda: prefetch(url, (0, size_of(url, patience=0)), place))
         return
     file = RemoteFile(url, byte_range)
-    start = round(place * (file.size - window_bytes))
-    file.request(0, 1)
-    file.request(start, start + window_bytes)
-    if with_end:
-        file.request(file.size - 1, file.size)
+    last = (file.size - 1) // BLOCK_BYTES
+    window = int(place * max(file.size - WINDOW_BLOCKS * BLOCK_BYTES, 0)) // BLOCK_BYTES
+    for number in sorted({0, *range(window, window + WINDOW_BLOCKS + 1), last}):
+        if 0 <= number <= last:
+            file.request(number * BLOCK_BYTES, (number + 1) * BLOCK_BYTES)

@@ -1,8 +1,6 @@
 """A loader worker's job: one window from each of a micro-batch's rows."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -17,6 +15,7 @@ from .row_decoder import Decoded, RowDecoder
 from .sampling import Job, partner_position, position_random
 
 ROWS_AHEAD = 16  # that a worker asks object storage for while it decodes
+BURST = 8  # rows asked for at once: the client library takes half the time while its code is in the cache
 MAX_SUBSTITUTES = 200  # other rows tried for one position before the data is declared unreadable
 
 
@@ -34,10 +33,10 @@ class JobResult:
 def run_job(decoder: RowDecoder, seed: int, job: Job, for_dali: DaliCodecs | None = None) -> JobResult:
     skipped: list[tuple[str, str]] = []
     decoded = {}
-    ahead = iter([*job.rows.items(), *job.upcoming] if decoder.manifest.url else [])
-    _prefetch(decoder, seed, itertools.islice(ahead, ROWS_AHEAD))
-    for position, row in job.rows.items():
-        _prefetch(decoder, seed, itertools.islice(ahead, 1))
+    rows = [*job.rows.items(), *job.upcoming]
+    for number, (position, row) in enumerate(job.rows.items()):
+        if decoder.manifest.url and number % BURST == 0:
+            _prefetch(decoder, seed, rows[number : number + BURST + ROWS_AHEAD])
         is_own = position in job.positions  # a borrowed partner's failures are reported by its own batch
         clip = draw_clip(decoder, position_random(seed, position), row, skipped if is_own else [], for_dali)
         if clip:
@@ -51,9 +50,13 @@ def run_job(decoder: RowDecoder, seed: int, job: Job, for_dali: DaliCodecs | Non
     return JobResult(job, batch, packed, {clip.unfit for clip in clips if clip.unfit})
 
 
-def _prefetch(decoder: RowDecoder, seed: int, rows: Iterable[tuple[int, int]]) -> None:
-    for position, row in rows:
-        decoder.prefetch(row, position_random(seed, position).random() if decoder.training else 0.5)  # as in draw_clip
+def _prefetch(decoder: RowDecoder, seed: int, rows: list[tuple[int, int]]) -> None:
+    """Ask for the next rows' headers, and for the windows of the nearer ones, whose headers have come by now."""
+    places = [(row, position_random(seed, at).random() if decoder.training else 0.5) for at, row in rows]  # as drawn
+    for row, place in places:
+        decoder.prefetch(row, place)
+    for row, place in places[:ROWS_AHEAD]:
+        decoder.prefetch_window(row, place)
 
 
 def draw_clip(

@@ -14,13 +14,13 @@ from ...media.segment import OpenSegment
 from ...media.sound import Span
 from ...media.windows import WindowDecoder
 from ...remote import blocks, store
-from ..shards.shard_segment import SOUND_MARGIN, CheckedSegment, IndexedSegment, stored_checksums
+from ..shards import read_ahead
+from ..shards.shard_segment import CheckedSegment, IndexedSegment, stored_checksums
 from ..sources.manifest import Manifest
 from .decoders import DaliCodecs, canvas_of
 from .text import own_text, with_text
 from .workers import Workers
 
-WINDOW_BYTES = 2**21  # a guess at how much of a video's file one window takes
 ENTRY_BYTES = 2048  # about what a cached clip takes beside its frames and its sound
 
 
@@ -51,6 +51,7 @@ class RowDecoder:
     headers_only: bool = False  # clips then have their lengths and text, but no pixels and no sound
     cache_bytes: int = 0  # for rows that fit in one window, which decode the same in every epoch
     _cache: dict[int, Decoded] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _opened: dict[tuple[int, float], OpenSegment] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def guarded(self, row: int) -> contextlib.AbstractContextManager[None]:
         """Blame this row for any crash or hang of the decoder."""
@@ -61,20 +62,30 @@ class RowDecoder:
         if row in self._cache or (self.headers_only and self.manifest.is_prepared):
             return
         segment = self.manifest.segment(row)
-        stored = segment.stored
-        seconds = self.settings.window_seconds + 2 * SOUND_MARGIN
-        window_bytes = round(stored.size * seconds / max(stored.seconds, seconds)) if stored else WINDOW_BYTES
         for path in filter(None, (segment.video, segment.audio)):
             holder, byte_range = segment.place_of(path)
-            if store.is_url(holder):  # only a shard's video is known to have its length and its index at the front
-                blocks.prefetch(holder, byte_range, place, window_bytes, with_end=not stored)
+            if store.is_url(holder) and segment.stored:
+                read_ahead.request_header(segment)
+            elif store.is_url(holder):
+                blocks.prefetch(holder, byte_range, place)
+
+    def prefetch_window(self, row: int, place: float) -> None:
+        """Open a long stored row, whose header `prefetch` has asked for, and start fetching its window."""
+        segment = self.manifest.segment(row)
+        is_needed = not (self.headers_only or row in self._cache or (row, place) in self._opened)
+        if not (is_needed and segment.stored and store.is_url(segment.video)) or read_ahead.is_fetched_whole(segment):
+            return
+        with contextlib.suppress(MediaError), self.guarded(row):  # `one_window` will meet the same error, and report it
+            opened = self._opened[row, place] = open_row(self.manifest, row)
+            read_ahead.request_window(segment, opened, opened.window(self.settings.window_seconds, place), self.needs)
 
     def one_window(self, row: int, place: float, seed: int, for_dali: DaliCodecs | None = None) -> Decoded:
         """Decode the window at `place`, which slides from 0, the row's start, to 1, its end."""
+        opened = self._opened.pop((row, place), None)
         if cached := self._cache.get(row):
             with self.guarded(row):
                 return self._finished(cached, seed, cached.info.window)
-        with self.guarded(row), self._open(row) as segment:
+        with self.guarded(row), opened or self._open(row) as segment:
             whole = segment.start, segment.end
             window = segment.window(self.settings.window_seconds, place)
             if self.headers_only:

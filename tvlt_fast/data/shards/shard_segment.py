@@ -36,6 +36,18 @@ def stored_checksums(manifest: Manifest, row: int) -> np.ndarray | None:
     return cell.values.to_numpy() if cell.is_valid else None
 
 
+def packets_between(stream: Any, start: float, end: float) -> list[tuple[int, int]]:
+    """List the position and size of the packets that play from `start` to `end`, and of one more on either side."""
+    entries = stream.index_entries
+    ticks = float(1 / stream.time_base)
+
+    def packets_by(time: float) -> int:
+        return bisect.bisect(range(len(entries)), time * ticks, key=lambda at: entries[at].timestamp)
+
+    wanted = range(max(packets_by(start) - 2, 0), min(packets_by(end) + 1, len(entries)))
+    return [(entries[at].pos, entries[at].size) for at in wanted]
+
+
 class CheckedSegment(OpenSegment):
     def __init__(self, segment: Segment, checksums: np.ndarray, verify_all: bool = False) -> None:
         assert segment.stored is not None
@@ -74,15 +86,7 @@ class CheckedSegment(OpenSegment):
         return first + int.from_bytes(start[first : first + 4]) + 16  # and the media box's own header
 
     def _verify_packets(self, stream: Any, start: float, end: float) -> None:
-        """Those that play from `start` to `end`, and one more on either side."""
-        entries = stream.index_entries
-        ticks = float(1 / stream.time_base)
-
-        def packets_by(time: float) -> int:
-            return bisect.bisect(range(len(entries)), time * ticks, key=lambda at: entries[at].timestamp)
-
-        wanted = range(max(packets_by(start) - 2, 0), min(packets_by(end) + 1, len(entries)))
-        self._verify((entries[at].pos, entries[at].size) for at in wanted)
+        self._verify(packets_between(stream, start, end))
 
     def _verify(self, byte_ranges: Iterable[tuple[int, int]]) -> None:
         blocks: set[int] = set()
