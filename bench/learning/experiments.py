@@ -26,6 +26,7 @@ VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 HERE = {"device": "cpu", "workers": 0}  # so that this process's time is all the time
 QUIET = {"save_every": 10**6, "log_every": 10}  # with one validation, at the end
 GRID_FRAMES = {"num_frames": 4, "frame_height": 96, "frame_width": 96}
+LIPS = {"modality": "video", "epochs": 8} | GRID_FRAMES
 DIGIT_FRAMES = {"num_frames": 1, "frame_height": 64, "frame_width": 64}
 WHOLE_SENTENCE = {"num_frames": 8, "window_samples": 136_000}
 Scores = dict[str, float]
@@ -144,7 +145,7 @@ def questions(trial: Trial) -> Scores:
     table = trial.table("av_digits_vqa")
     start = pretrained_on_digits(trial)
     trial.seconds.clear()
-    run = trial.train("questions", "vqa-tiny", table, init=start, epochs=5, **DIGIT_FRAMES)
+    run = trial.train("questions", "vqa-tiny", table, init=start, epochs=12, **DIGIT_FRAMES)
     return {"accuracy": score(run, table, "accuracy")}
 
 
@@ -217,10 +218,9 @@ EXPERIMENTS = {
         linear_baseline("grid_digits", baselines.mel_statistics),
     ),
     "lips": Experiment(
-        "grid_digits",
-        classifier("lips", "grid_digits", modality="video", epochs=8, **GRID_FRAMES),
-        linear_baseline("grid_digits", baselines.mouth_pixels),
+        "grid_digits", classifier("lips", "grid_digits", **LIPS), linear_baseline("grid_digits", baselines.mouth_pixels)
     ),
+    "lips-merged": Experiment("grid_digits", classifier("lips-merged", "grid_digits", merge_threshold=6, **LIPS)),
     "digits": Experiment("av_digits", digits, digits_baseline, baseline_is_seeded=True),
     "questions": Experiment("av_digits_vqa", questions, questions_baseline, baseline_is_seeded=True),
     "few-labels": Experiment("fsdd", few_labels),
