@@ -1,6 +1,6 @@
 """Time a classifier's ONNX graph beside `Predictor`, and measure how much its explanations find.
 
-    python -m bench.shipping RUN MODEL.onnx FILES...
+    python -m bench.shipping RUN MODEL.onnx FILES... [--out FILE]
 
 Each file is explained, and the model then loses the hottest tenth of its patches, or a random tenth. Times are
 processor seconds on one thread, for the window that was explained.
@@ -10,11 +10,14 @@ import argparse
 import os
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
 import tvlt_fast
 from tvlt_fast.models.tvlt import Planner
+
+from .recording import append_results
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -66,6 +69,7 @@ def main():
     parser.add_argument("run")
     parser.add_argument("graph")
     parser.add_argument("files", nargs="+")
+    parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -75,9 +79,11 @@ def main():
     model = tvlt_fast.Tvlt.from_pretrained(args.run).requires_grad_(False)
     predictor = tvlt_fast.Predictor(model)
     rows = [measure(model, predictor, session, file) for file in args.files]
+    result = {"run": Path(args.run).name, "files": len(rows)}
     for name in rows[0]:
         summary = statistics.median if name.endswith("_s") else max if name == "onnx_difference" else statistics.mean
-        print(f"{name} ({summary.__name__}): {summary(row[name] for row in rows):.3g}")
+        result[f"{summary.__name__}_{name}"] = float(f"{summary(row[name] for row in rows):.3g}")
+    append_results(args.out, [result])
 
 
 if __name__ == "__main__":
