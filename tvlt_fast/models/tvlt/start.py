@@ -13,18 +13,16 @@ from ..patches import FRAME_GRID, PatchEmbedding, resize_positions
 from ..weights.storage import Stored
 from .config import TvltConfig
 
-AUDIO_TIME_SHARE = 0.1  # a sound means the same a moment later, and large embeddings of time would hide that
 MEL_MEAN = -0.25  # of everyday sound. Its deviation, 0.5, is a picture's already.
 FRAME_EMBEDDING_SHARE = 0.5  # of the size of a ViT's position embeddings, so that frames differ from the first step
 
 
 def scale_positions(model: nn.Module, std: float) -> None:
-    """Give the encoder's random position embeddings this deviation, and those of the sound's time steps less."""
+    """Give the encoder's random position embeddings this deviation."""
     with torch.no_grad():
-        for name, module in model.named_children():
+        for module in model.children():
             if isinstance(module, PatchEmbedding):
-                time_std = max(AUDIO_TIME_SHARE * std, min(std, LEARNED_STD)) if name == "audio_embedding" else std
-                module.positions.time.mul_(time_std / LEARNED_STD)
+                module.positions.time.mul_(std / LEARNED_STD)
                 module.positions.place.mul_(std / LEARNED_STD)
 
 
