@@ -27,7 +27,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         return False
     if not (is_untransformed(x) and is_untransformed(weight)) or torch._C._len_torch_dispatch_stack():
         return False  # tracers, transforms and FLOP counters know only the usual op
-    return torch.backends.mkldnn.enabled and len(x) * weight.numel() >= MIN_MULTIPLICATIONS
+    return bool(torch.backends.mkldnn.enabled) and len(x) * weight.numel() >= MIN_MULTIPLICATIONS
 
 
 class _Linear(torch.autograd.Function):

@@ -52,11 +52,10 @@ def run_job(decoder: RowDecoder, seed: int, job: Job, for_dali: DaliCodecs | Non
 
 def _prefetch(decoder: RowDecoder, seed: int, rows: list[tuple[int, int]]) -> None:
     """Ask for the next rows' headers, and for the windows of the nearer ones, whose headers have come by now."""
-    places = [(row, position_random(seed, at).random() if decoder.training else 0.5) for at, row in rows]  # as drawn
-    for row, place in places:
-        decoder.prefetch(row, place)
-    for row, place in places[:ROWS_AHEAD]:
-        decoder.prefetch_window(row, place)
+    for _position, row in rows:
+        decoder.prefetch_header(row)
+    for position, row in rows[:ROWS_AHEAD]:
+        decoder.prefetch(row, position_random(seed, position).random() if decoder.training else 0.5)  # as in draw_clip
 
 
 def draw_clip(

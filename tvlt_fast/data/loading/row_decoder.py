@@ -57,27 +57,29 @@ class RowDecoder:
         """Blame this row for any crash or hang of the decoder."""
         return self.workers.reading(row, self.manifest.segment(row).video)
 
+    def prefetch_header(self, row: int) -> None:
+        """Start fetching from object storage what `prefetch` needs to know of a stored row."""
+        segment = self.manifest.segment(row)
+        if self._will_read(row) and segment.stored and store.is_url(segment.video):
+            read_ahead.request_header(segment)
+
     def prefetch(self, row: int, place: float) -> None:
         """Start fetching from object storage what `one_window` will read. A wrong guess costs only time."""
-        if row in self._cache or (self.headers_only and self.manifest.is_prepared):
+        if not self._will_read(row) or (row, place) in self._opened:
             return
         segment = self.manifest.segment(row)
-        for path in filter(None, (segment.video, segment.audio)):
-            holder, byte_range = segment.place_of(path)
-            if store.is_url(holder) and segment.stored:
-                read_ahead.request_header(segment)
-            elif store.is_url(holder):
-                blocks.prefetch(holder, byte_range, place)
+        if not segment.stored:
+            for holder, byte_range in map(segment.place_of, filter(None, (segment.video, segment.audio))):
+                if store.is_url(holder):
+                    blocks.prefetch(holder, byte_range, place)
+        elif store.is_url(segment.video) and not read_ahead.is_fetched_whole(segment):
+            with contextlib.suppress(MediaError), self.guarded(row):  # `one_window` will meet it too, and report it
+                opened = self._opened[row, place] = open_row(self.manifest, row)
+                window = opened.window(self.settings.window_seconds, place)
+                read_ahead.request_window(segment, opened, window, self.needs)
 
-    def prefetch_window(self, row: int, place: float) -> None:
-        """Open a long stored row, whose header `prefetch` has asked for, and start fetching its window."""
-        segment = self.manifest.segment(row)
-        is_needed = not (self.headers_only or row in self._cache or (row, place) in self._opened)
-        if not (is_needed and segment.stored and store.is_url(segment.video)) or read_ahead.is_fetched_whole(segment):
-            return
-        with contextlib.suppress(MediaError), self.guarded(row):  # `one_window` will meet the same error, and report it
-            opened = self._opened[row, place] = open_row(self.manifest, row)
-            read_ahead.request_window(segment, opened, opened.window(self.settings.window_seconds, place), self.needs)
+    def _will_read(self, row: int) -> bool:
+        return row not in self._cache and not (self.headers_only and self.manifest.is_prepared)
 
     def one_window(self, row: int, place: float, seed: int, for_dali: DaliCodecs | None = None) -> Decoded:
         """Decode the window at `place`, which slides from 0, the row's start, to 1, its end."""
