@@ -21,6 +21,7 @@ from tvlt_kernels.ops.patch_embedding import OP
 @given(token_counts, patch_variants, st.sampled_from([40, 128]), st.booleans(), seeds)
 @example(0, (3, 224, 16, 16, 1), 40, False, 0)
 @example(600, (1, 128, 16, 16, 4), 40, True, 0)
+@example(130, (1, 128, 8, 32, 4), 40, True, 0)
 @example(129, (1, 128, 2, 128, 4), 136, False, 0)
 def test_kernel_matches_reference(dtype, tokens, patches, width, scatter, seed):
     arguments = OP.example(Draw(DEVICE, dtype, seed), (*patches, width), tokens)

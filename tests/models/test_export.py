@@ -96,7 +96,7 @@ def test_hugging_faces_models_come_in_and_go_out_with_the_same_outputs(name, tmp
         )
 
 
-@pytest.mark.parametrize("audio_patch", ["16x16", "2x128"])
+@pytest.mark.parametrize("audio_patch", ["16x16", "8x32", "2x128"])
 def test_a_classify_run_with_their_head_goes_to_hugging_face_with_its_processor(audio_patch, clips, tmp_path):
     transformers = pytest.importorskip("transformers", reason="transformers is not installed")
     fields = {"steps": 2, "batch": 4, "audio_patch": audio_patch, "classifier_pooler": False, "workers": 0}

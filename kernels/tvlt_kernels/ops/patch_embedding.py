@@ -61,6 +61,7 @@ OP = define(
         (Backend("triton", "kernel", kernels.patch_embedding, requirements.TRITON_DOT, kernels.candidates),),
         _example,
         base_variants=((*patches.VIDEO_PATCHES, 768), (*patches.AUDIO_PATCHES, 768)),
+        other_variants=((1, 128, 8, 32, 4, 768),),  # the audio patches of `classify`
         timed_tokens=patches.count_in_step,
         completed=_with_heights,
     )
