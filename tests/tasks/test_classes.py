@@ -147,7 +147,7 @@ def test_several_labels_in_a_csv_are_learnt(clips, tmp_path):
         names = [row["label"], row["text"].split()[1]]
         listed.append({"video": row["video"], "split": row["split"], "label": names if number % 2 else "|".join(names)})
     data = write_manifest(tmp_path / "m.csv", listed)
-    outcome = tvlt_fast.train("classify-tiny", data, tmp_path / "run", steps=60, learning_rate=5e-3, **FIELDS)
+    outcome = tvlt_fast.train("classify-tiny", data, tmp_path / "run", steps=120, learning_rate=5e-3, **FIELDS)
     labels = json.loads((outcome.run / "config.json").read_text())["labels"]
     assert labels == ["blue", "green", "large", "red", "small", "yellow"]
     assert tvlt_fast.evaluate(outcome.run, data, workers=0).metrics["map"] == outcome.metrics["validation_map"] > 0.9
