@@ -47,9 +47,10 @@ class _Cache:
     def holding(self, url: str, position: int) -> Block | None:
         """Find the latest block that has this byte, or will have it."""
         with self._lock:
-            return next(
-                (each for each in reversed(self._blocks) if each[1] <= position < each[2] and each[0] == url), None
-            )
+            for its_url, start, stop in reversed(self._blocks):
+                if start <= position < stop and its_url == url:
+                    return url, start, stop
+        return None
 
     def read(self, block: Block) -> bytes:
         with self._lock:
@@ -146,7 +147,7 @@ class RemoteFile(io.BufferedIOBase):
         return self._last
 
     def _block(self, start: int, stop: int) -> Block:
-        return self._url, self._offset + max(start, 0), self._offset + min(stop, self.size)
+        return self._url, self._offset + start, self._offset + min(stop, self.size)
 
 
 def open_binary(path: str, block_bytes: int | None = None) -> IO[bytes]:
